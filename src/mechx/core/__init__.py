@@ -1,0 +1,1 @@
+"""The model wrapper, hooks, sites, batching and results that every method stands on."""

@@ -1,0 +1,71 @@
+"""Faster kernels for the same arithmetic.
+
+PyTorch sends fp32 matrix products on a CPU to MKL, which is slow on processors that are not Intel's.
+oneDNN ships in the same wheel and uses the full vector width everywhere.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+LEAST_MULTIPLIES = 4_000_000  # below this, setting up the kernel costs more than it saves
+TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, differentiable."""
+    if not _suits_onednn(x, weight, bias):
+        return functional.linear(x, weight, bias)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _FrozenLinear.apply(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        ONEDNN
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and type(weight) in (Tensor, torch.nn.Parameter)
+        and x.ndim > 1 < weight.ndim
+        and x.numel() * len(weight) >= LEAST_MULTIPLIES
+        and (weight.is_contiguous() or weight.T.is_contiguous())  # it has no fast kernel for other strides
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and not (torch.is_grad_enabled() and any(p is not None and p.requires_grad for p in (weight, bias)))
+    )
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, ctx.weight.T), None, None
+
+
+class FastLinear(TorchFunctionMode):
+    """While active, the model's own `Linear` and `Conv1D` layers run on `linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and not kwargs:
+            return linear(*args)
+        if func is torch.addmm and not kwargs and len(args) == 3 and args[0].ndim == 1:
+            bias, x, weight = args
+            return linear(x, weight.T, bias)
+        return func(*args, **(kwargs or {}))
+
+
+def fused(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """One kernel for the activations that `transformers` spells out in eight."""
+    if type(activation).__name__ in TANH_GELUS:
+        return partial(functional.gelu, approximate="tanh")
+    return activation

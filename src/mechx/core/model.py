@@ -1,0 +1,108 @@
+"""The user's Hugging Face model, with what mechx needs to know about it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from mechx.core import batching
+from mechx.core.hooks import borrowed, fast_linear
+from mechx.core.loading import kind_of, load_model, load_tokenizer
+from mechx.errors import MechxError
+from mechx.files import PathLike
+
+if TYPE_CHECKING:
+    from mechx.core.network import Network
+    from mechx.core.run import Edit, Run, Texts
+
+
+class Model:
+    """A hub name, a folder, or a loaded `transformers` model, which is left as it was found.
+
+    `device`, `dtype`, `revision` and `trust_remote_code` apply when mechx does the loading.
+    `device="auto"` spreads the model over the GPUs.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | nn.Module,
+        tokenizer: Any = None,
+        *,
+        device: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+        if not isinstance(model, nn.Module):
+            model = load_model(model, device, dtype, hub)
+        elif device or dtype:
+            raise MechxError("mechx does not move or cast a loaded model. Call .to() on it first.")
+        # A PEFT wrapper puts its adapters inside the model that it wraps.
+        self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+        self.kind = kind_of(self.hf)
+        self.name: str = self.hf.name_or_path or type(self.hf).__name__
+        self._tokenizer, self._hub = tokenizer, hub
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.kind}, {self.dtype}, {self.device})"
+
+    @property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is None or isinstance(self._tokenizer, str):
+            self._tokenizer = load_tokenizer(self._tokenizer or self.hf.name_or_path, self._hub)
+        return self._tokenizer
+
+    @property
+    def config(self) -> Any:
+        return self.hf.config.get_text_config()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs go."""
+        return self.hf.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.hf.dtype
+
+    @property
+    def pad_id(self) -> int:
+        return getattr(self.config, "pad_token_id", None) or 0
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can read, if it has a limit."""
+        limit = getattr(self.config, "max_position_embeddings", None)
+        table = getattr(getattr(self.hf.base_model, "embeddings", None), "position_embeddings", None)
+        reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from its padding id
+        return limit if limit is None or reserved is None else limit - reserved - 1
+
+    def encode(self, text: str) -> list[int]:
+        """The tokenizer's own ids for a text."""
+        return self.tokenizer(text, verbose=False)["input_ids"]
+
+    def tokens(self, ids: Iterable[int]) -> list[str]:
+        return [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
+
+    def check_length(self, length: int, what: str) -> None:
+        if length == 0:
+            raise MechxError(f"{what} has no tokens.")
+        if self.context is not None and length > self.context:
+            raise MechxError(
+                f"{what} has {length:,} tokens, and {self.name} reads at most {self.context:,}. Shorten it."
+            )
+
+    def token_budget(self, gradients: bool = False, extra_bytes: int = 0) -> int:
+        """Tokens in one batch, where the caller holds `extra_bytes` for each besides the model's own use."""
+        layers = self.config.num_hidden_layers if gradients else 1
+        held = 24 * layers * self.config.hidden_size * self.dtype.itemsize
+        return batching.token_budget(self.device, held + extra_bytes)
+
+    @contextmanager
+    def session(self, gradients: bool = False) -> Iterator[None]:
+        """The setting for calls to `self.hf`: no dropout, no weight gradients, fast kernels."""
+        with borrowed(self.hf), fast_linear(self.hf), torch.set_grad_enabled(gradients):
+            yield
