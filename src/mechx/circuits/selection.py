@@ -1,0 +1,62 @@
+"""From a score for every edge to a set of edges."""
+
+import heapq
+from typing import Literal
+
+import numpy as np
+
+from mechx.circuits.graph import Graph
+from mechx.core.scores import Scores
+from mechx.errors import MechxError, check_choice
+
+Ranking = Literal["magnitude", "value"]
+Selection = Literal["top", "greedy"]
+
+
+def graph_of_scores(scores: Scores) -> Graph:
+    if not isinstance(scores, Scores) or "graph" not in scores.info:
+        raise MechxError("A circuit is chosen from the scores that mechx.eap or mechx.necessity gives.")
+    return Graph(**scores.info["graph"])
+
+
+def score_matrix(scores: Scores) -> np.ndarray:
+    """Edge scores as [receiver, sender]; NaN where there is no edge or no score."""
+    graph = graph_of_scores(scores)
+    matrix = np.full(graph.full.shape, np.nan)
+    if scores.labels == graph.edges:
+        matrix[graph.full] = scores.values
+    else:
+        for edge, value in zip(scores.labels, scores.values, strict=True):
+            matrix[graph.locate(edge)] = value
+    return matrix
+
+
+def ranked(values: np.ndarray, by: Ranking) -> np.ndarray:
+    check_choice("ranking", by, ("magnitude", "value"))
+    return np.abs(values) if by == "magnitude" else values
+
+
+def top(merit: np.ndarray, count: int) -> np.ndarray:
+    """A mask of the `count` highest entries. NaN is never chosen."""
+    mask = np.zeros(merit.size, bool)
+    mask[np.argsort(-merit.ravel(), kind="stable")[:count]] = True
+    return mask.reshape(merit.shape) & ~np.isnan(merit)
+
+
+def greedy(graph: Graph, merit: np.ndarray, count: int) -> np.ndarray:
+    """Grow from the logits, each time by the best edge into a node that is already in."""
+    mask = np.zeros_like(graph.full)
+    offered: list[tuple[float, int, int]] = []
+    admitted: set[int] = set()
+    node = len(graph.senders)
+    for _ in range(count):
+        if node not in admitted:
+            admitted.add(node)
+            for receiver in np.flatnonzero(graph.owner == node).tolist():
+                for sender in np.flatnonzero(~np.isnan(merit[receiver])).tolist():
+                    heapq.heappush(offered, (-merit[receiver, sender], receiver, sender))
+        if not offered:
+            break
+        _, receiver, node = heapq.heappop(offered)
+        mask[receiver, node] = True
+    return mask
