@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from mechx import files
 from mechx.errors import check_choice
+from mechx.views.drawing import save_drawing
+from mechx.views.explorer import Explorer
 from mechx.views.page import page, save_figure
 
 if TYPE_CHECKING:
@@ -43,12 +45,11 @@ def save_scores(scores: "Scores", path: files.PathLike) -> None:
 
 
 def save_circuit(circuit: "Circuit", path: files.PathLike) -> None:
-    from mechx.views.drawing import save_drawing
-
-    save_drawing(circuit, path)
+    if Path(path).suffix.lower() == ".html":
+        Explorer(circuit).save(path)
+    else:
+        save_drawing(circuit, path)
 
 
 def circuit_html(circuit: "Circuit") -> str:
-    from mechx.views.drawing import drawing_html
-
-    return drawing_html(circuit)
+    return Explorer(circuit)._repr_html_()
