@@ -1,0 +1,1 @@
+"""Configs: the calls of the Python interface, as data."""

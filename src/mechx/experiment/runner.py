@@ -1,0 +1,157 @@
+"""Running steps, each at most once: a result is kept under a key made of everything that it depends on."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from mechx import files
+from mechx.errors import MechxError
+from mechx.experiment import outputs
+from mechx.experiment.notation import map_leaves, marker
+from mechx.experiment.steps import UNRECORDED, Step, imported
+from mechx.results import Result, load
+from mechx.version import __version__
+
+CACHE = ".cache"
+MOST_HASHED_BYTES = 100_000_000  # a larger input is known by its size and time of change
+
+Show = Callable[[str, Any], None]
+
+
+class Runner:
+    """Runs one plan after another. Results that the next plan shares, such as its model, stay in memory."""
+
+    def __init__(self, out: Path | None, progress: bool, show: Show | None) -> None:
+        self.cache = out / CACHE if out else None
+        self.progress, self.show = progress, show
+        self.held: dict[str, Any] = {}
+
+    def run(self, steps: Mapping[str, Step], folder: Path | None, write: bool = True) -> dict[str, Any]:
+        keys = keys_of(steps)
+        self.held = {key: result for key, result in self.held.items() if key in keys.values()}
+        results: dict[str, Any] = {}
+        numbers: dict[str, float] = {}
+
+        def result_of(name: str) -> Any:
+            if keys[name] not in self.held:
+                self.held[keys[name]] = self._recall_or_call(name, steps[name], keys[name], result_of, folder)
+            results[name] = self.held[keys[name]]
+            return results[name]
+
+        if folder and write:
+            outputs.begin(folder, run_key(steps, keys), steps)
+        # Reading the user's files comes first, and a model loads only when a step calls for it.
+        for name in sorted(
+            steps, key=lambda name: "path" not in steps[name].arguments or bool(steps[name].needs())
+        ):
+            step = steps[name]
+            if step.call == "Model":
+                continue
+            for label, part in outputs.parts(name, result_of(name)):
+                if step.save == []:
+                    continue
+                numbers |= outputs.numbers_of(label, part)
+                if self.show and write:
+                    self.show(label, part)
+                if folder and write:
+                    for suffix in step.save or outputs.usual_suffixes(part):
+                        outputs.save(part, folder / f"{label}.{suffix}")
+        if folder and write:
+            outputs.write_record(folder, run_key(steps, keys), steps, numbers)
+        return results
+
+    def _recall_or_call(
+        self, name: str, step: Step, key: str, result_of: Callable[[str], Any], folder: Path | None
+    ) -> Any:
+        kept = self.cache / f"{key}.json" if self.cache else None
+        if kept and kept.is_file():
+            try:
+                return load(kept)
+            except MechxError as error:
+                raise MechxError(f"{error} Delete it, and step {name!r} will run again.") from error
+        arguments = map_leaves(step.arguments, lambda leaf: _value(leaf, result_of, folder))
+        if "progress" in step.signature.parameters:
+            arguments.setdefault("progress", self.progress)
+        if "checkpoint" in step.signature.parameters and self.cache:
+            arguments.setdefault("checkpoint", self.cache / f"{key}.checkpoint")
+        try:
+            result = step.function(**arguments)
+        except MechxError as error:
+            raise MechxError(f"Step {name!r}: {error}" if folder else str(error)) from error
+        if kept and isinstance(result, Result):
+            result.save(kept)
+        return result
+
+
+def _value(leaf: Any, result_of: Callable[[str], Any], folder: Path | None) -> Any:
+    kind, target = marker(leaf) or ("", "")
+    if kind == "import":
+        return imported(target)
+    if kind == "out":
+        if folder is None:
+            raise MechxError(f"{{out: {target}}} needs an output folder.")
+        return str(folder / target)
+    if kind != "step":
+        return str(leaf) if isinstance(leaf, Path) else leaf
+    name, *parts = target.split(".")
+    value = result_of(name)
+    for part in parts:
+        try:
+            if isinstance(value, Mapping | list | tuple):
+                value = value[part] if isinstance(value, Mapping) else value[int(part)]
+            else:
+                value = getattr(value, part)
+        except (LookupError, AttributeError, ValueError) as error:
+            raise MechxError(f"{{step: {target}}}: a {type(value).__name__} has no {part!r}.") from error
+        if callable(value) or inspect.ismodule(value):
+            raise MechxError(f"{{step: {target}}} is code and not data. Name functions with {{import: …}}.")
+    return value
+
+
+def keys_of(steps: Mapping[str, Step]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+
+    def identity(leaf: Any) -> Any:
+        kind, target = marker(leaf) or ("", "")
+        if kind == "step":
+            name, _, part = target.partition(".")
+            return [keys[name], part]
+        if kind == "import":
+            code = getattr(imported(target), "__code__", None)
+            return [target.rpartition(":")[2], _fingerprint(Path(code.co_filename)) if code else target]
+        return [leaf.name, _fingerprint(leaf)] if isinstance(leaf, Path) else leaf
+
+    for name, step in steps.items():
+        spec = {key: value for key, value in step.resolved().items() if key not in ("save", *UNRECORDED)}
+        spec["call"] = step.function.__name__ if "self" in spec else step.call
+        keys[name] = digest([__version__, sorted(map_leaves(spec, identity).items())])
+    return keys
+
+
+def run_key(steps: Mapping[str, Step], keys: Mapping[str, str]) -> str:
+    return digest([(name, keys[name], step.save) for name, step in steps.items()])
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, default=files.plain).encode()).hexdigest()[:20]
+
+
+def _fingerprint(path: Path) -> Any:
+    try:
+        if path.is_dir():
+            found = (file for file in sorted(path.rglob("*")) if file.is_file())
+            return [
+                (str(file.relative_to(path)), file.stat().st_size, file.stat().st_mtime_ns) for file in found
+            ]
+        return _contents(path, path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+    except OSError as error:
+        raise MechxError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+@lru_cache(256)
+def _contents(path: Path, size: int, changed: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if size <= MOST_HASHED_BYTES else f"{size} {changed}"

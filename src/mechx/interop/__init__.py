@@ -1,0 +1,1 @@
+"""Exchange with TransformerLens, EAP-IG and the MIB benchmark."""
