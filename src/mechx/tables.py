@@ -207,7 +207,7 @@ def _lines(file: Path, separator: str, quoted: bool = True, strict: bool = True)
                 number = reader.line_num + 1
         except csv.Error as error:
             raise MechxError(
-                f"{file.name}, line {number}: a quoted cell does not end properly ({error}). "
+                f"{file.name}, line {number}: a quoted cell must end with a quote and then {separator!r}. "
                 'Inside quotes, write a quote as "".'
             ) from error
 

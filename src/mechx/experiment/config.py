@@ -116,7 +116,7 @@ def replay_text(steps: Mapping[str, Step], folder: Path) -> str:
 
 
 def _from(folder: Path, path: Path) -> str:
-    """A relative path within the working folder, which can then be moved whole; otherwise the absolute one."""
+    """Relative within the working folder, which can then be moved whole; otherwise absolute."""
     with suppress(ValueError):
         here = Path.cwd()
         return os.path.relpath(path.relative_to(here), folder.resolve().relative_to(here))

@@ -16,7 +16,7 @@ from mechx.errors import MechxError
 
 
 def to_mib(model: Model, result: Circuit | Scores, path: files.PathLike) -> None:
-    """Write a circuit, or the scores of all edges. An edge between whole heads or layers becomes its parts."""
+    """Write a circuit, or the scores of all edges. An edge of a coarser graph is split into its parts."""
     if isinstance(result, Circuit):
         if result.neurons:
             raise MechxError(
