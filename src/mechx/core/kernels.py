@@ -4,7 +4,7 @@ PyTorch sends fp32 matrix products on a CPU to MKL, which is slow on processors 
 oneDNN ships in the same wheel and uses the full vector width everywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def grouped_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """Each `x[i]` through `weights[i]`."""
+    if len(weights) == 1:
+        stacked = weights[0].mT[None]
+    elif weights[0].stride(-1) == 1:  # copy along the axis that is contiguous in memory
+        stacked = torch.stack(list(weights)).mT
+    else:
+        stacked = torch.stack([weight.mT for weight in weights])
+    return torch.bmm(x.flatten(1, -2), stacked).unflatten(1, x.shape[1:-1])
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

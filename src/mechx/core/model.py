@@ -1,8 +1,8 @@
 """The user's Hugging Face model, with what mechx needs to know about it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,12 +10,11 @@ from torch import nn
 from mechx.core import batching
 from mechx.core.hooks import borrowed, fast_linear
 from mechx.core.loading import kind_of, load_model, load_tokenizer
+from mechx.core.network import Network
+from mechx.core.run import Edit, Run, Texts, run_model
+from mechx.core.verify import Anatomy, examine, signature
 from mechx.errors import MechxError
 from mechx.files import PathLike
-
-if TYPE_CHECKING:
-    from mechx.core.network import Network
-    from mechx.core.run import Edit, Run, Texts
 
 
 class Model:
@@ -45,9 +44,39 @@ class Model:
         self.kind = kind_of(self.hf)
         self.name: str = self.hf.name_or_path or type(self.hf).__name__
         self._tokenizer, self._hub = tokenizer, hub
+        self._examined = signature(self.hf), examine(self.hf, self.device)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.kind}, {self.dtype}, {self.device})"
+
+    def run(
+        self,
+        texts: Texts,
+        cache: str | Iterable[str] = (),
+        edits: Mapping[str, Edit] | None = None,
+        grad: Callable[[Run], torch.Tensor] | None = None,
+    ) -> Run:
+        """Run texts or token ids as one batch.
+
+        `cache` names the sites to keep. `edits` maps sites to a function of their value, or to a new
+        value. `grad` is a function of the run; its gradient at each cached site goes to `run.grads`.
+        """
+        return run_model(self, texts, cache, edits or {}, grad)
+
+    @property
+    def anatomy(self) -> Anatomy:
+        if (now := signature(self.hf)) != self._examined[0]:
+            self._examined = now, examine(self.hf, self.device)
+        return self._examined[1]
+
+    def network(self) -> Network:
+        """The model as separate steps, for methods that look inside it."""
+        anatomy = self.anatomy
+        if anatomy.family is None:
+            raise MechxError(
+                f"Sites, patching and circuits are not supported on {type(self.hf).__name__}: {anatomy.problem}."
+            )
+        return Network(self.hf, anatomy.family, self.device)
 
     @property
     def tokenizer(self) -> Any:
