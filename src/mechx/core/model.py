@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mechx.core import batching
+from mechx.core import batching, lens
 from mechx.core.hooks import borrowed, fast_linear
 from mechx.core.loading import kind_of, load_model, load_tokenizer
 from mechx.core.network import Network
@@ -39,6 +39,9 @@ class Model:
             model = load_model(model, device, dtype, hub)
         elif device or dtype:
             raise MechxError("mechx does not move or cast a loaded model. Call .to() on it first.")
+        self.bridge = model if lens.is_bridge(model) else None  # of TransformerLens
+        if self.bridge is not None:
+            model, tokenizer = lens.unbridged(model), tokenizer or lens.own_tokenizer(model, hub)
         # A PEFT wrapper puts its adapters inside the model that it wraps.
         self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self.kind = kind_of(self.hf)
@@ -68,6 +71,11 @@ class Model:
         if (now := signature(self.hf)) != self._examined[0]:
             self._examined = now, examine(self.hf, self.device)
         return self._examined[1]
+
+    @property
+    def causal(self) -> bool:
+        """Whether a token sees only those before it, as found by the last check."""
+        return self._examined[1].causal
 
     def network(self) -> Network:
         """The model as separate steps, for methods that look inside it."""

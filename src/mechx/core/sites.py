@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mechx.core.lens import hook_point
 from mechx.errors import MechxError, unknown
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ class Site:
 
 def parse_site(name: str, network: "Network") -> Site:
     layers = len(network.blocks)
+    if point := hook_point(name, network):
+        name = Site(*point).name
     for kind, pattern in _PATTERNS:
         if isinstance(name, str) and (match := pattern.fullmatch(name)):
             site = Site(kind, **{key: int(number) for key, number in match.groupdict().items()})
