@@ -98,7 +98,9 @@ def _steps(data: dict[str, Any], changes: Mapping[str, Any], folder: Path) -> di
 
 
 def _model(spec: Any) -> dict[str, Any]:
-    return {"call": "Model", **(spec if isinstance(spec, dict) else {"model": spec})}
+    """The arguments of `Model`, whose first may be written as `name`."""
+    arguments = spec if isinstance(spec, dict) else {"name": spec}
+    return {"call": "Model", **{"model" if key == "name" else key: value for key, value in arguments.items()}}
 
 
 def replay_text(steps: Mapping[str, Step], folder: Path) -> str:

@@ -62,6 +62,15 @@ def parse(text: str, source: str) -> Any:
     return data
 
 
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """KEY=VALUE from the command line. A value that is no number, list or mapping stays exactly as typed."""
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise MechxError(f"Write {setting!r} as KEY=VALUE.")
+    typed = value.startswith(("[", "{", '"')) or any(re.fullmatch(each, value) for each in SCALARS.values())
+    return key, parse(value, f"The value of {key}") if value and typed else value
+
+
 def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 

@@ -1,0 +1,3 @@
+from mechx.cli import main
+
+main()
