@@ -35,13 +35,20 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-def read_text(path: PathLike) -> str:
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Report a file that cannot be opened, or that is not text."""
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        yield
     except OSError as error:
         raise MechxError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise MechxError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_text(path: PathLike) -> str:
+    with reading(path):
+        return Path(path).read_text(encoding="utf-8-sig")
 
 
 def write_json(path: PathLike, kind: str, version: int, body: dict[str, Any]) -> None:
