@@ -85,8 +85,10 @@ def unbridged(bridge: Any) -> nn.Module:
             *wrapped.named_buffers(remove_duplicate=False),
         ]
         theirs = {name.replace("._original_component", ""): tensor for name, tensor in tensors}
+        config = copy.deepcopy(wrapped.config)
+        config.output_attentions = False  # which the bridge turns on
         with torch.device("meta"):
-            plain = type(wrapped)(copy.deepcopy(wrapped.config))
+            plain = type(wrapped)(config)
         for name, _ in [*plain.named_parameters(remove_duplicate=False), *plain.named_buffers()]:
             owner, _, attribute = name.rpartition(".")
             setattr(plain.get_submodule(owner), attribute, theirs[name])
