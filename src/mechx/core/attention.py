@@ -163,8 +163,6 @@ class Attention:
 
 def with_prefix(vectors: Tensor, prefix: Tensor) -> Tensor:
     """Keys or values of the moving tokens, followed by those of the fixed ones."""
-    if not prefix.shape[-2]:
-        return vectors
     return torch.cat([vectors, prefix.expand(*vectors.shape[:-2], -1, -1)], dim=-2)
 
 

@@ -1,5 +1,6 @@
 """The user's Hugging Face model, with what mechx needs to know about it."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -116,6 +117,16 @@ class Model:
         table = getattr(getattr(self.hf.base_model, "embeddings", None), "position_embeddings", None)
         reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from its padding id
         return limit if limit is None or reserved is None else limit - reserved - 1
+
+    def fingerprint(self) -> str:
+        """Tells apart models whose weights differ, by a sample of every tensor."""
+        digest = hashlib.sha256()
+        for name, weight in self.hf.named_parameters():
+            digest.update(f"{name} {list(weight.shape)} {weight.dtype}".encode())
+            if not weight.is_meta:
+                sample = weight.detach().flatten()[:: 1 + 2 * (weight.numel() // 2048)]
+                digest.update(sample.double().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for a text."""

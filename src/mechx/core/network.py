@@ -56,6 +56,7 @@ class Network:
         self.heads: int = self.config.num_attention_heads
         self.parallel: bool = family.parallel or getattr(self.config, "use_parallel_residual", False)
         self.additive = family.stream_norms is None
+        self.coupled = family.attention_out_norm is not None
         self.final_norm = first_of(owner, FINAL_NORMS)
         head = hf.get_output_embeddings() or getattr(hf, "score", None)
         self.unembedding = Projection(head, home) if self.additive and self.final_norm and head else None
@@ -125,7 +126,7 @@ class Network:
         for layer in range(first, len(self.blocks)):
             outputs = layout.reads if reads_only and layer == len(self.blocks) - 1 else count
             here = {kind: tap for (kind, at), tap in taps.items() if at == layer}
-            prefix = earlier and [earlier[kind, layer][..., count:, :] for kind in ("key", "value")]
+            prefix = prefix_of(earlier, layer, layout) if earlier else []
             stream = self._block(self.blocks[layer], stream, frame.positions[layer], here, prefix, outputs)
         return stream
 
@@ -135,7 +136,7 @@ class Network:
         stream: Tensor,
         positions: Positions,
         taps: Mapping[str, Tap],
-        prefix: Any,
+        prefix: list[Tensor],
         outputs: int,
     ) -> Tensor:
         def tap(kind: str, x: Tensor) -> Tensor:
@@ -216,6 +217,12 @@ class Network:
         with hooked(instead=dict.fromkeys(self.modules, lambda *_, **__: rows)):
             logits = self.hf(input_ids=torch.zeros_like(rows[..., 0], dtype=torch.long)).logits
         return logits.to(self.device).reshape(*stream.shape[:-1], -1)
+
+
+def prefix_of(trace: Trace, layer: int, layout: Layout) -> list[Tensor]:
+    """The keys and values of the fixed tokens, if there are any."""
+    kinds = ("key", "value") if layout.moving < layout.total else ()
+    return [trace[kind, layer][..., layout.moving :, :] for kind in kinds]
 
 
 def find_blocks(hf: Any) -> tuple[nn.Module, list[nn.Module]]:

@@ -146,7 +146,7 @@ def _tapped(
     taps = {point: tap(here) for point, here in sites.items()}
     final = layout.unpack(network.forward(network.frame(rows, layout), taps, reads_only=False)[0])
     if run.model.kind == "classifier":
-        final = final[range(len(rows)), [len(row) - 1 if run.model.anatomy.causal else 0 for row in rows]]
+        final = final[range(len(rows)), [len(row) - 1 if run.model.causal else 0 for row in rows]]
     run.logits = network.logits(final)
     for name in at_logits:
         run.logits = visit(name, run.logits)

@@ -1,0 +1,109 @@
+"""A task in one model's tokens, checked so that nothing is scored as what it is not."""
+
+from dataclasses import dataclass
+
+import regex
+
+from mechx.core.model import Model
+from mechx.errors import MechxError, unknown
+from mechx.tasks.task import Pair, Task, check_is_task
+
+Ids = tuple[int, ...]
+_WORD = r"[[\p{L}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
+_STARTS_WORD = regex.compile(_WORD, regex.V1)
+_EXPECTS_SPACE = regex.compile(rf"(?:{_WORD}|[.,:;?!=)\]]|{_WORD}[.,?!]?[\"'”’])\Z", regex.V1)
+_NUMBER_GOES_ON = regex.compile(r"\d[.,:]?\Z")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    clean: Ids
+    corrupt: Ids
+    read: int  # the position whose output is the (first token of the) answer
+    answer: tuple[Ids, ...]
+    wrong: tuple[Ids, ...]
+
+
+def encode_task(model: Model, task: Task) -> list[Encoded]:
+    check_is_task(task)
+    return [_encode(model, pair, task.joined) for pair in task]
+
+
+def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
+    clean, corrupt = model.encode(pair.clean), model.encode(pair.corrupt)
+    if len(clean) != len(corrupt):
+        raise MechxError(
+            f"{pair.where}: the prompts are uneven, and patching needs them token for token. "
+            f"Clean has {len(clean)} tokens, {model.tokens(clean)}; corrupt has {len(corrupt)}, {model.tokens(corrupt)}."
+        )
+    texts, read = [*pair.answer, *pair.wrong], len(clean) - 1
+    if model.kind == "classifier":
+        read, ids = read if model.causal else 0, [(_label(model, text, pair.where),) for text in texts]
+    elif model.kind == "masked":
+        read = _mask_position(model, pair, clean, corrupt)
+        ids = [(_masked_word(model, pair, text, clean, read),) for text in texts]
+    else:
+        ids = _continuations(model, pair, texts, joined)
+    model.check_length(len(clean) + max(map(len, ids), default=1) - 1, pair.where)
+    answer, wrong = (
+        tuple(dict.fromkeys(side)) for side in (ids[: len(pair.answer)], ids[len(pair.answer) :])
+    )
+    if set(answer) & set(wrong):
+        raise MechxError(f"{pair.where}: the answer and the wrong answer are the same tokens.")
+    return Encoded(tuple(clean), tuple(corrupt), read, answer, wrong)
+
+
+def _continuations(model: Model, pair: Pair, texts: list[str], joined: bool) -> list[Ids]:
+    tokenizer, prompt = model.tokenizer, pair.clean
+    in_context = [prompt, *(prompt + text for text in texts)]
+    before, *wholes = tokenizer(in_context, add_special_tokens=False, verbose=False)["input_ids"]
+    after_word = not joined and _EXPECTS_SPACE.search(prompt) is not None
+    in_number = _NUMBER_GOES_ON.search(prompt) is not None
+    found = []
+    for text, whole in zip(texts, wholes, strict=True):
+        if after_word and _STARTS_WORD.match(text) and not (in_number and text[0].isdigit()):
+            raise MechxError(
+                f"{pair.where}: {text!r} has no leading space, so it is another token than {' ' + text!r}. "
+                f"Write {' ' + text!r}; or, if it does continue the prompt's last word, set joined=True on the task."
+            )
+        ids = whole[len(before) :]
+        if whole[: len(before)] != before:  # it merges with the prompt's last token
+            ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+            if prompt[-1] == " " or tokenizer.decode(before + ids) != tokenizer.decode(whole):
+                raise MechxError(
+                    f"{pair.where}: the prompt's last token changes when {text!r} follows it. End the prompt "
+                    "with a whole word, and start the answer with the space."
+                )
+        if not ids:
+            raise MechxError(f"{pair.where}: the answer {text!r} has no tokens.")
+        found.append(tuple(ids))
+    return found
+
+
+def _label(model: Model, text: str, where: str) -> int:
+    labels = model.hf.config.id2label
+    names = {str(index): index for index in labels} | {
+        name.casefold(): index for index, name in labels.items()
+    }
+    if text.strip().casefold() not in names:
+        raise unknown(f"label in {where}:", text, list(labels.values()))
+    return names[text.strip().casefold()]
+
+
+def _mask_position(model: Model, pair: Pair, clean: list[int], corrupt: list[int]) -> int:
+    mask = model.tokenizer.mask_token_id
+    if clean.count(mask) != 1 or corrupt[clean.index(mask)] != mask:
+        raise MechxError(
+            f"{pair.where}: both prompts need one {model.tokenizer.mask_token}, at the same token."
+        )
+    return clean.index(mask)
+
+
+def _masked_word(model: Model, pair: Pair, text: str, clean: list[int], read: int) -> int:
+    mask = model.tokenizer.mask_token
+    filled = model.encode(pair.clean.replace(mask, text.strip() if f" {mask}" in pair.clean else text))
+    if filled[:read] + filled[read + 1 :] != clean[:read] + clean[read + 1 :]:
+        raise MechxError(
+            f"{pair.where}: {text!r} is not one token in the place of {mask}: {model.tokens(filled)}."
+        )
+    return filled[read]
