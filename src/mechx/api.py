@@ -8,29 +8,69 @@ from mechx.core.model import Model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError
 from mechx.experiment.run import run_experiment
+from mechx.features.attention import attention, attention_flow, attention_rollout
+from mechx.features.checks import agreement, deletion_curve, insertion_curve, side_by_side
+from mechx.features.comparison import compare_methods
+from mechx.features.datasets import by_word, explain_all
+from mechx.features.gradients import gradient_x_input, integrated_gradients, saliency
+from mechx.features.lime import lime
+from mechx.features.multilevel import multilevel
+from mechx.features.occlusion import occlusion
+from mechx.features.self_report import check_self_explanation
+from mechx.features.shapley import shap
 from mechx.interop.lens import to_activation_cache
 from mechx.interop.mib import circuit_from_mib, scores_from_mib, to_mib
 from mechx.results import load
 from mechx.tasks.check import check_task
 from mechx.tasks.task import Task
+from mechx.training.check import check_influence
+from mechx.training.index import GradientIndex
+from mechx.training.infinigram import InfiniGram
+from mechx.training.influence import influence
+from mechx.training.search import TextIndex
+from mechx.training.verbatim import verbatim
 from mechx.views.explorer import Explorer
 
 __all__ = [
     "Circuit",
     "Explorer",
+    "GradientIndex",
+    "InfiniGram",
     "MechxError",
     "Model",
     "Scores",
     "Task",
+    "TextIndex",
     "acdc",
+    "agreement",
     "assess",
+    "attention",
+    "attention_flow",
+    "attention_rollout",
+    "by_word",
+    "check_influence",
+    "check_self_explanation",
     "check_task",
     "circuit_from_mib",
+    "compare_methods",
+    "deletion_curve",
     "evaluate",
+    "explain_all",
+    "gradient_x_input",
+    "influence",
+    "insertion_curve",
+    "integrated_gradients",
+    "lime",
     "load",
+    "multilevel",
+    "occlusion",
     "run_experiment",
+    "saliency",
     "scores_from_mib",
+    "shap",
+    "side_by_side",
     "tasks",
     "to_activation_cache",
     "to_mib",
+    "verbatim",
 ]

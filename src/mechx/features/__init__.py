@@ -1,0 +1,1 @@
+"""Which parts of the input caused an output."""

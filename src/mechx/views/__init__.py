@@ -21,6 +21,9 @@ VIEWS = {
     "bar": "plots",
     "heatmap": "plots",
     "curve": "plots",
+    "text": "text",
+    "examples": "examples",
+    "spans": "spans",
 }
 
 

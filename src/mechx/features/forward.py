@@ -1,0 +1,112 @@
+"""Running the model on rows of token ids, and reading only the outputs that are asked for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechx.core.batching import batches, check_finite, pad, wide
+from mechx.core.hooks import hooked
+from mechx.core.model import Model
+from mechx.features.prompt import Ids
+from mechx.features.steps import Runner
+from mechx.progress import progress_bar
+
+
+class Query(NamedTuple):
+    """One sequence, and the token or class whose log-probability is read at each of some positions."""
+
+    ids: Ids
+    positions: Ids  # in the decoder, if there is one; 0 for a classifier
+    picks: Ids
+    decoder: Ids = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.decoder)
+
+
+def in_batches(
+    runner: Runner, queries: Sequence[Query], title: str, gradients: bool = False, extra_bytes: int = 0
+) -> Iterator[list[int]]:
+    """The numbers of the queries in each batch, counted on a progress bar."""
+    model, size = runner.model, runner.batch_size
+    lengths = [query.length for query in queries]
+    if model.kind == "classifier" and getattr(model.config, "pad_token_id", None) is None:
+        size = 1  # it could not tell padding from text
+    tokens = model.token_budget(gradients, extra_bytes + logit_bytes(model, queries))
+    with progress_bar(title, sum(lengths), runner.progress) as advance:
+        for batch in batches(lengths, tokens, size):
+            yield batch
+            advance(sum(lengths[row] for row in batch))
+
+
+def logit_bytes(model: Model, queries: Sequence[Query]) -> int:
+    """What the logits and their softmax take, for each token of input."""
+    share = max(len(query.positions) / query.length for query in queries)
+    return 0 if model.kind == "classifier" else int(8 * model.config.vocab_size * share)
+
+
+def padded(model: Model, queries: Sequence[Query]) -> dict[str, Any]:
+    ids, mask = pad([query.ids for query in queries], model.pad_id, model.device)
+    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
+    if model.kind == "seq2seq":
+        inputs["decoder_input_ids"] = pad([query.decoder for query in queries], model.pad_id, model.device)[0]
+    return inputs | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
+
+
+def logits_at(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, int]]) -> Tensor:
+    """[place, vocabulary or class] at (row, position) pairs. No other position is unembedded."""
+    rows, positions = torch.tensor(places).T
+    if model.kind == "classifier":
+        return wide(model.hf(**inputs).logits[rows])
+    narrowed = []
+
+    def narrow(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        narrowed.append(True)
+        return (args[0][rows, positions][None], *args[1:])
+
+    head = model.hf.get_output_embeddings()
+    with hooked(before={} if head is None else {head: narrow}):
+        logits = model.hf(**inputs).logits
+    return wide(logits[0] if narrowed else logits[rows, positions])  # a few heads bypass their module
+
+
+def read(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, int]], picks: list[int]) -> Tensor:
+    """The log-probability of each pick at its place."""
+    distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
+    logits = logits_at(model, inputs, list(distinct))
+    problem = getattr(model.config, "problem_type", None) if model.kind == "classifier" else None
+    if problem == "multi_label_classification":
+        logits = torch.nn.functional.logsigmoid(logits)
+    elif problem != "regression" and logits.shape[1] > 1:
+        logits = logits.log_softmax(dim=-1)
+    return logits[[distinct[place] for place in places], picks]
+
+
+def read_padded(model: Model, queries: Sequence[Query]) -> Tensor:
+    """The reads of all the queries, end to end, from one padded batch."""
+    places = [(row, position) for row, query in enumerate(queries) for position in query.positions]
+    return read(model, padded(model, queries), places, [pick for query in queries for pick in query.picks])
+
+
+def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, np.ndarray]:
+    """Bring the batches' reads back from the device, all at once."""
+    values = check_finite(torch.cat(list(reads)), "the model's output").cpu().double().numpy()
+    ends = np.cumsum([len(query.picks) for query in queries])
+    return dict(zip(queries, np.split(values, ends[:-1]), strict=True))
+
+
+def predict(runner: Runner, queries: list[Query]) -> list[Ids]:
+    """The likeliest token or class at each position of each query."""
+    model, best = runner.model, {}
+    with model.session():
+        for batch in in_batches(runner, queries, "predicting"):
+            chosen = [queries[row] for row in batch]
+            places = [(row, position) for row, query in enumerate(chosen) for position in query.positions]
+            logits = check_finite(logits_at(model, padded(model, chosen), places), "the model's output")
+            picks = iter(logits.argmax(dim=-1).tolist())
+            best |= {query: tuple(next(picks) for _ in query.positions) for query in chosen}
+    return [best[query] for query in queries]
