@@ -3,7 +3,10 @@
 from mechx import tasks
 from mechx.circuits.acdc import acdc
 from mechx.circuits.circuit import Circuit
+from mechx.circuits.eap import eap
 from mechx.circuits.evaluation import assess, evaluate
+from mechx.circuits.faithfulness import faithfulness, necessity
+from mechx.circuits.published import published_circuit, roc
 from mechx.core.model import Model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError
@@ -20,6 +23,10 @@ from mechx.features.self_report import check_self_explanation
 from mechx.features.shapley import shap
 from mechx.interop.lens import to_activation_cache
 from mechx.interop.mib import circuit_from_mib, scores_from_mib, to_mib
+from mechx.patching.activations import attribution_patch, patch
+from mechx.patching.lens import direct_attribution, logit_lens
+from mechx.patching.paths import path_patch
+from mechx.reports.explore import explore
 from mechx.results import load
 from mechx.tasks.check import check_task
 from mechx.tasks.task import Task
@@ -47,6 +54,7 @@ __all__ = [
     "attention",
     "attention_flow",
     "attention_rollout",
+    "attribution_patch",
     "by_word",
     "check_influence",
     "check_self_explanation",
@@ -54,16 +62,26 @@ __all__ = [
     "circuit_from_mib",
     "compare_methods",
     "deletion_curve",
+    "direct_attribution",
+    "eap",
     "evaluate",
     "explain_all",
+    "explore",
+    "faithfulness",
     "gradient_x_input",
     "influence",
     "insertion_curve",
     "integrated_gradients",
     "lime",
     "load",
+    "logit_lens",
     "multilevel",
+    "necessity",
     "occlusion",
+    "patch",
+    "path_patch",
+    "published_circuit",
+    "roc",
     "run_experiment",
     "saliency",
     "scores_from_mib",

@@ -9,7 +9,7 @@ LOG_EVERY_SECONDS = 30
 
 
 @contextmanager
-def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: float | None, show: bool = True) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount=1, note="", total=None)`. Logs get a line now and then in place of a bar."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn

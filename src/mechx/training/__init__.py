@@ -1,0 +1,1 @@
+"""Which training examples caused an output: gradients, curvature, indexes and search."""
