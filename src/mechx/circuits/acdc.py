@@ -1,28 +1,25 @@
 """ACDC (Conmy et al. 2023): one sweep from the logits backwards, removing each edge that costs little."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
 
 from mechx.circuits.ablation import Ablation, AblationName
 from mechx.circuits.checkpoint import Checkpoint, Settled
-from mechx.circuits.circuit import Circuit, graph_of
+from mechx.circuits.circuit import Circuit
 from mechx.circuits.evaluation import neuron_masks
-from mechx.circuits.graph import Graph
+from mechx.circuits.graph import Graph, members
 from mechx.circuits.plan import Plan, stages_of
+from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.circuits.trials import Attempt, Trials
 from mechx.core.model import Model
-from mechx.core.sites import Site, parts_of
-from mechx.errors import check_choice, check_number
+from mechx.errors import check_number
 from mechx.files import PathLike
 from mechx.progress import progress_bar
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Study
 from mechx.tasks.task import Task
-
-SearchGranularity = Literal["layer", "head", "qkv", "neuron"]
 
 
 def acdc(
@@ -72,17 +69,6 @@ def acdc(
     return Circuit(settled.edges, graph, "acdc", model.name, options, neurons=settled.neurons, info=info)
 
 
-def search_graph(study: Study, granularity: SearchGranularity) -> tuple[Graph, range]:
-    """The graph of edges, and the layers whose MLPs may be split into neurons."""
-    check_choice("granularity", granularity, ("layer", "head", "qkv", "neuron"))
-    if granularity != "neuron":
-        return graph_of(study.model, granularity), range(0)
-    graph = graph_of(study.model)
-    for layer in range(graph.layers):
-        parts_of(Site("neuron", layer), study.network)
-    return graph, range(graph.layers)
-
-
 class Sweep:
     def __init__(self, graph: Graph, trials: Trials, settled: Settled, advance: Callable[..., None]) -> None:
         self.graph, self.trials, self.settled, self.advance = graph, trials, settled, advance
@@ -94,7 +80,7 @@ class Sweep:
         self.mask = graph.refine(mask | graph.mask(settled.edges))
         self.stages = stages_of(graph.finest)
         self._stage_of = [index for index, stage in enumerate(self.stages) for _ in stage.receivers]
-        self._receivers, self._senders = (_members(group) for group in graph.groups)
+        self._receivers, self._senders = map(members, graph.groups)
         self._started_at = settled.trials
         self._at_once = 1
 
@@ -193,10 +179,3 @@ class Sweep:
 
     def _expect(self, trials: float) -> None:
         self.advance(0, total=self.settled.trials - self._started_at + trials)
-
-
-def _members(group_of: np.ndarray) -> list[list[int]]:
-    members: list[list[int]] = [[] for _ in range(group_of.max() + 1)]
-    for member, group in enumerate(group_of.tolist()):
-        members[group].append(member)
-    return members

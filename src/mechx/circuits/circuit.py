@@ -10,6 +10,7 @@ import numpy as np
 from mechx import files
 from mechx.circuits import selection
 from mechx.circuits.graph import Granularity, Graph, node_of
+from mechx.circuits.scope import graph_of
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_choice, check_count, check_number
 from mechx.version import __version__
@@ -34,7 +35,7 @@ class Circuit:
     seed: int | None = None
     # The MLPs that are split into neurons, as {"m3": {120: effect}}; their other neurons are ablated.
     neurons: dict[str, dict[int, float]] = field(default_factory=dict)
-    # From `assess`: {"task": name, "pairs": n, "ablation": kind, "metrics": {"kl": {"circuit": …, "full": …, "empty": …}}}
+    # From `assess`: "task", "pairs", "ablation", and "metrics" as {"kl": {"circuit", "full", "empty"}}.
     evidence: dict[str, Any] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     version: str = __version__
@@ -79,15 +80,7 @@ class Circuit:
         check_count(wanted, count, least=0)
         if count > len(scores):
             raise MechxError(f"{wanted}={count:,} is more than the {len(scores):,} that were scored.")
-        neurons: dict[str, dict[int, float]] = {}
-        if wanted == "nodes":
-            mask, effects, neurons = _among_nodes(
-                graph, scores, selection.top(selection.ranked(scores.values, by), count)
-            )
-        else:
-            effects = selection.score_matrix(scores)
-            merit = selection.ranked(effects, by)
-            mask = selection.top(merit, count) if select == "top" else selection.greedy(graph, merit, count)
+        mask, effects, neurons = selection.choose(scores, count, by, select)
         options = {**scores.options, wanted: count, "select": select, "by": by}
         kept = named(graph, mask, effects)
         return cls(kept, graph, scores.method, scores.model, options, scores.seed, neurons).pruned()
@@ -158,29 +151,5 @@ class Circuit:
         return circuit_html(self)
 
 
-def graph_of(model: "Model", granularity: Granularity = "qkv") -> Graph:
-    network = model.network()
-    network.require_additive("edges")
-    return Graph(len(network.blocks), network.heads, network.parallel, granularity)
-
-
 def named(graph: Graph, mask: np.ndarray, effects: np.ndarray) -> dict[str, float]:
     return {graph.name(r, s): float(effects[r, s]) for r, s in np.argwhere(mask)}
-
-
-def _among_nodes(
-    graph: Graph, scores: Scores, chosen: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, dict[str, dict[int, float]]]:
-    """Every edge between the chosen nodes, each with its sender's score; and the chosen neurons."""
-    present = np.zeros(len(graph.senders) + 1, bool)
-    present[[0, -1]] = True
-    effects = np.zeros(len(graph.senders))
-    neurons: dict[str, dict[int, float]] = {}
-    for index in np.flatnonzero(chosen):
-        node, _, neuron = scores.labels[index].partition(".n")
-        present[graph.sender_index[node]] = True
-        effects[graph.sender_index[node]] += scores.values[index]
-        if neuron:
-            neurons.setdefault(node, {})[int(neuron)] = scores.values[index]
-    mask = graph.full & present[:-1] & present[graph.owner, None]
-    return mask, np.broadcast_to(effects, mask.shape), neurons

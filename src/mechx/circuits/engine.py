@@ -14,8 +14,8 @@ from torch import Tensor
 from mechx.circuits.ablation import Ablation
 from mechx.circuits.plan import Plan, Stage
 from mechx.core.attention import KEY, QUERY, VALUE, with_prefix
-from mechx.core.batching import wide
-from mechx.core.network import Point, Trace, prefix_of
+from mechx.core.batching import variants_at_once, wide
+from mechx.core.network import Network, Point, Trace, prefix_of
 from mechx.tasks.batch import Batch
 
 ADDS_PER_SENDER = 4  # beyond this, one matrix product beats adding edge by edge
@@ -78,6 +78,10 @@ class Engine:
         """
         return _Pass(self, plan, state, inputs or {}, gates, neurons or {}).run()
 
+    def variants_at_once(self, tokens: int) -> int:
+        """How many alternatives for an input of that many tokens fill a batch."""
+        return variants_at_once(self.batch.device, tokens, bytes_per_token(self.network))
+
     def stream(self, stage: Stage) -> Tensor:
         """What a stage's receivers hear when no edge is kept."""
         if stage.kind == "logits":
@@ -95,6 +99,15 @@ class Engine:
             else:
                 total, owned = total + difference[:, :tokens], True
         return total
+
+
+def engine_streams(network: Network) -> int:
+    """Vectors held for each token and layer: a difference for each sender, and the ablated run."""
+    return network.heads + 12
+
+
+def bytes_per_token(network: Network) -> int:
+    return 4 * engine_streams(network) * len(network.blocks) * network.config.hidden_size
 
 
 class _Pass:

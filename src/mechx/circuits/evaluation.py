@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from mechx.circuits.ablation import Ablation, AblationName
-from mechx.circuits.circuit import Circuit, graph_of
-from mechx.circuits.engine import Engine
+from mechx.circuits.circuit import Circuit
+from mechx.circuits.engine import Engine, engine_streams
 from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Plan
+from mechx.circuits.scope import check_fits, graph_of
 from mechx.core.batching import check_finite
 from mechx.core.model import Model
 from mechx.core.sites import parse_site
@@ -105,7 +106,7 @@ def measure_wirings(
     values = torch.zeros(len(wirings), len(study.metrics), len(study.task), dtype=torch.float64)
     with study.running(), progress_bar("Evaluating", values[:, 0].numel(), progress) as advance:
         ablation = Ablation(study, kind, {layer for wiring in wirings for layer in wiring.neurons})
-        for batch in ablation.batches(streams=engine_streams(graph)):
+        for batch in ablation.batches(streams=engine_streams(study.network)):
             engine, rows = Engine(ablation, batch), []
             for wiring in wirings:
                 if not wiring.neurons and np.array_equal(wiring.mask, graph.full):
@@ -127,21 +128,9 @@ def plan_for(graph: Graph, ablation: Ablation, mask: np.ndarray) -> Plan:
     return Plan(graph, graph.prune(mask) if ablation.kind == "corrupt" and not coupled else mask, coupled)
 
 
-def engine_streams(graph: Graph) -> int:
-    """Vectors that the engine holds for each token and layer: a difference for each sender, and the traces."""
-    return graph.heads + 12
-
-
 def extremes(graph: Graph) -> list[Wiring]:
     """The full and the empty model."""
     return [Wiring(graph.finest.full), Wiring(np.zeros_like(graph.finest.full))]
-
-
-def check_fits(model: Model, graph: Graph, source: str) -> None:
-    if (own := graph_of(model, graph.granularity)) != graph:
-        raise MechxError(
-            f"That was found on {source or 'another model'}, with {graph}, but {model.name} has {own}."
-        )
 
 
 def wiring_of(model: Model, circuit: object) -> Wiring:

@@ -162,3 +162,11 @@ class Graph:
 def node_of(receiver: str) -> str:
     """'a9.h6' for 'a9.h6.q'; any other name is its own node."""
     return receiver[:-2] if receiver.endswith((".q", ".k", ".v")) else receiver
+
+
+def members(group_of: np.ndarray) -> list[list[int]]:
+    """The inverse of one of `Graph.groups`."""
+    found: list[list[int]] = [[] for _ in range(group_of.max() + 1)]
+    for member, group in enumerate(group_of.tolist()):
+        found[group].append(member)
+    return found

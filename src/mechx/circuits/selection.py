@@ -11,6 +11,7 @@ from mechx.errors import MechxError, check_choice
 
 Ranking = Literal["magnitude", "value"]
 Selection = Literal["top", "greedy"]
+Choice = tuple[np.ndarray, np.ndarray, dict[str, dict[int, float]]]  # a mask, its effects, and the neurons
 
 
 def graph_of_scores(scores: Scores) -> Graph:
@@ -60,3 +61,29 @@ def greedy(graph: Graph, merit: np.ndarray, count: int) -> np.ndarray:
         _, receiver, node = heapq.heappop(offered)
         mask[receiver, node] = True
     return mask
+
+
+def choose(scores: Scores, count: int, by: Ranking, select: Selection = "top") -> Choice:
+    """The best `count` of whatever was scored, before pruning."""
+    graph = graph_of_scores(scores)
+    if scores.options.get("nodes"):
+        return _among_nodes(graph, scores, top(ranked(scores.values, by), count))
+    effects = score_matrix(scores)
+    merit = ranked(effects, by)
+    return top(merit, count) if select == "top" else greedy(graph, merit, count), effects, {}
+
+
+def _among_nodes(graph: Graph, scores: Scores, chosen: np.ndarray) -> Choice:
+    """Every edge between the chosen nodes, each with its sender's score; and the chosen neurons."""
+    present = np.zeros(len(graph.senders) + 1, bool)
+    present[[0, -1]] = True
+    effects = np.zeros(len(graph.senders))
+    neurons: dict[str, dict[int, float]] = {}
+    for index in np.flatnonzero(chosen):
+        node, _, neuron = scores.labels[index].partition(".n")
+        present[graph.sender_index[node]] = True
+        effects[graph.sender_index[node]] += scores.values[index]
+        if neuron:
+            neurons.setdefault(node, {})[int(neuron)] = scores.values[index]
+    mask = graph.full & present[:-1] & present[graph.owner, None]
+    return mask, np.broadcast_to(effects, mask.shape), neurons

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from mechx.circuits.ablation import Ablation
-from mechx.circuits.engine import Engine, State
-from mechx.circuits.evaluation import engine_streams
+from mechx.circuits.engine import Engine, State, bytes_per_token, engine_streams
 from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Plan, Stage, stages_of
 from mechx.circuits.screening import Screen, is_worth_screening
-from mechx.core.batching import check_finite, memory_budget
+from mechx.core.batching import MOST_VARIANTS, check_finite, memory_budget, variants_at_once
 from mechx.tasks.batch import Batch
 from mechx.tasks.metrics import Measure
 
 RESIDENT_BUDGETS = 2.5  # batches past this much memory are rebuilt at each visit
+WORTH_A_REBUILD = 24  # trials
 RESCREEN_AFTER = 0.25  # nats of movement in KL
 SLACK = 0.1  # an estimate within this share of the threshold, beyond its margin, is a close call
-CPU_TRIAL_TOKENS = 1536
-MOST_VARIANTS = 64
 
 
 @dataclass
@@ -114,21 +112,20 @@ class Trials:
         self.screened = study.metric.is_kl and is_worth_screening(study.network)
         self._drift = 0.0
         self._losses: dict[int, float] = {}  # exact, by row of the benches' finals
-        streams = engine_streams(graph)
         room = RESIDENT_BUDGETS * memory_budget(study.model.device)
         self.benches = []
-        for batch in ablation.batches(streams):
-            room -= 4 * streams * graph.layers * study.model.config.hidden_size * batch.layout.total
+        for batch in ablation.batches(engine_streams(study.network)):
+            room -= bytes_per_token(study.network) * batch.layout.total
             self.benches.append(Bench(self, batch, resident=room >= 0 or not self.benches))
         self._frugal = study.model.device.type == "cpu" and self.benches[-1].resident
 
     def variants_at_once(self, need: int) -> int:
         """How many trials fill a batch, when the receiver under trial needs that many tokens."""
-        model, layout = self.ablation.study.model, self.benches[0].batch.layout
-        held = 4 * engine_streams(self.graph) * self.graph.layers * model.config.hidden_size // 8
-        if not self._frugal:
-            return max(1, min(MOST_VARIANTS, memory_budget(model.device) // (held * layout.moving)))
-        return max(1, min(MOST_VARIANTS, CPU_TRIAL_TOKENS // (0, layout.reads, layout.moving)[need]))
+        network, layout = self.ablation.study.network, self.benches[0].batch.layout
+        fitting = variants_at_once(
+            network.device, (0, layout.reads, layout.moving)[need], bytes_per_token(network)
+        )
+        return fitting if self.benches[-1].resident else max(fitting, WORTH_A_REBUILD)
 
     def next_size(self, size: int, kept: bool) -> int:
         """Trials after a keep are wasted, and keeps come in runs. Only a CPU with nothing to rebuild minds."""

@@ -1,0 +1,1 @@
+"""Patching sites from one run into another, and reading the residual stream."""
