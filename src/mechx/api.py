@@ -27,6 +27,7 @@ from mechx.patching.activations import attribution_patch, patch
 from mechx.patching.lens import direct_attribution, logit_lens
 from mechx.patching.paths import path_patch
 from mechx.reports.explore import explore
+from mechx.reports.report import Report, report
 from mechx.results import load
 from mechx.tasks.check import check_task
 from mechx.tasks.task import Task
@@ -45,6 +46,7 @@ __all__ = [
     "InfiniGram",
     "MechxError",
     "Model",
+    "Report",
     "Scores",
     "Task",
     "TextIndex",
@@ -81,6 +83,7 @@ __all__ = [
     "patch",
     "path_patch",
     "published_circuit",
+    "report",
     "roc",
     "run_experiment",
     "saliency",

@@ -26,6 +26,9 @@ app = typer.Typer(
 TASKS = ("ioi", "greater_than", "induction")
 ModelName = Annotated[str, Argument(help="A hub name or a folder.")]
 Pairs = Annotated[str, Argument(help=f"A file of pairs, or one of {', '.join(TASKS)}.")]
+Text = Annotated[str, Argument(help="The prompt, or the text to classify.")]
+Target = Annotated[str | None, Option(help="A label or an answer. Without it, the model's own.")]
+Foil = Annotated[str | None, Option(help="Explain the target against this.")]
 Folder = Annotated[Path | None, Option(help="The folder for results. Without it, runs/NAME.")]
 Outputs = Annotated[list[Path] | None, Option(help="A file to save the result as. May be repeated.")]
 Settings = Annotated[
@@ -39,7 +42,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="mechx")
     except MechxError as error:
@@ -114,12 +118,12 @@ def circuit(
 @app.command()
 def explain(
     model: ModelName,
-    text: Annotated[str, Argument(help="The prompt, or the text to classify.")],
+    text: Text,
     method: Annotated[
         str, Option(help="shap, occlusion, lime, integrated_gradients, multilevel, …")
     ] = "shap",
-    target: Annotated[str | None, Option(help="A label or an answer. Without it, the model's own.")] = None,
-    foil: Annotated[str | None, Option(help="Explain the target against this.")] = None,
+    target: Target = None,
+    foil: Foil = None,
     units: Annotated[str | None, Option(help="token, word, sentence, …")] = None,
     out: Outputs = None,
     settings: Settings = None,
@@ -127,6 +131,60 @@ def explain(
     """Show which parts of a text caused the output."""
     step = {"call": method, "text": text, **_given(target=target, foil=foil, units=units)}
     _ask(model, {"scores": step}, _changes(settings, "scores"), out, SCORES_FILES)
+
+
+@app.command()
+def index(
+    model: ModelName,
+    corpus: Annotated[str, Argument(help="A file or a folder of training texts.")],
+    folder: Annotated[str, Argument(help="Where the index goes.")],
+    settings: Settings = None,
+) -> None:
+    """Index a corpus by its gradients. The same command resumes it."""
+    step = {"call": "GradientIndex.build", "corpus": corpus, "path": folder}
+    _ask(model, {"index": step}, _changes(settings, "index"))
+
+
+@app.command()
+def query(
+    model: ModelName,
+    folder: Annotated[str, Argument(help="An index of this model.")],
+    text: Text,
+    target: Annotated[str | None, Option(help="A label or an answer. Without it, the text itself.")] = None,
+    foil: Foil = None,
+    k: Annotated[int, Option("-k", help="How many examples.")] = 10,
+    out: Outputs = None,
+    settings: Settings = None,
+) -> None:
+    """Find the training examples behind a text."""
+    steps = {
+        "index": {"call": "GradientIndex", "path": folder},
+        "scores": {"call": "index.query", "query": text, "k": k, "target": target, "foil": foil},
+    }
+    _ask(model, steps, _changes(settings, "scores"), out, SCORES_FILES)
+
+
+@app.command()
+def report(
+    model: ModelName,
+    text: Text,
+    target: Target = None,
+    foil: Foil = None,
+    index: Annotated[str | None, Option(help="An index of this model's training data.")] = None,
+    out: Annotated[list[Path] | None, Option(help="An .html or .json file.  [default: report.html]")] = None,
+    settings: Settings = None,
+) -> None:
+    """One page: the words, components and examples behind an answer."""
+    if not out and Path("report.html").exists():
+        raise MechxError("report.html exists. Name a file with --out, which may be that one.")
+    step = {"call": "report", "text": text, "target": target, "foil": foil, "index": index}
+    _ask(
+        model,
+        {"report": step},
+        _changes(settings, "report"),
+        out or [Path("report.html")],
+        (".html", ".json"),
+    )
 
 
 @app.command()

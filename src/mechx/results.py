@@ -4,9 +4,10 @@ from mechx import files
 from mechx.circuits.circuit import Circuit
 from mechx.core.scores import Scores
 from mechx.errors import MechxError
+from mechx.reports.report import Report
 
-Result = Scores | Circuit
-FORMATS: dict[str, type[Result]] = {"mechx.scores": Scores, "mechx.circuit": Circuit}
+Result = Scores | Circuit | Report
+FORMATS: dict[str, type[Result]] = {"mechx.scores": Scores, "mechx.circuit": Circuit, "mechx.report": Report}
 
 
 def load(path: files.PathLike) -> Result:
