@@ -26,7 +26,17 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
         "from importlib.metadata import distribution; import mechx; print(mechx.__file__);"
         "distribution('mechx').entry_points['mechx'].load()()"
     )
-    arguments = ["circuit", "distilgpt2", "ioi", "--threshold", "0.1", "--set", "granularity=layer", "--set", "task.n=4"]
+    arguments = [
+        "circuit",
+        "distilgpt2",
+        "ioi",
+        "--threshold",
+        "0.1",
+        "--set",
+        "granularity=layer",
+        "--set",
+        "task.n=4",
+    ]
     environment = {**os.environ, "PYTHONPATH": str(site)}
     printed = subprocess.check_output(
         [sys.executable, "-c", script, *arguments], cwd=tmp_path, env=environment, text=True

@@ -23,10 +23,13 @@ SAVED = {
     "title.csv": "My pairs,,,\n,,,\n" + HEADER + "\n" + BODY + ",,,\n",
     "case.CSV": "Clean,CORRUPTED,Answer ,Wrong,,\n" + BODY,
     "joined.csv": HEADER + BODY.replace("\n", "\n" + HEADER, 1),
-    "semicolons.csv": 'sep=;\nclean;corrupt;answer;wrong\nThen, Ann met;Then, Bob met; Bob; Ann\nSay "07";NA; 07\n',
-    "typed.csv": 'clean, corrupt, answer, wrong\n"Then, Ann met", "Then, Bob met",  Bob, " Ann"\nSay "07", NA,  07, \n',
+    "semicolons.csv": "sep=;\nclean;corrupt;answer;wrong\n"
+    'Then, Ann met;Then, Bob met; Bob; Ann\nSay "07";NA; 07\n',
+    "typed.csv": "clean, corrupt, answer, wrong\n"
+    '"Then, Ann met", "Then, Bob met",  Bob, " Ann"\nSay "07", NA,  07, \n',
     "spaced_header.csv": HEADER.replace(",", ", ") + BODY,
-    "tabs.tsv": 'id\tclean\tcorrupt\tanswer\twrong\n1\tThen, Ann met\tThen, Bob met\t Bob\t Ann\n2\t"Say ""07"""\tNA\t 07\t\n',
+    "tabs.tsv": "id\tclean\tcorrupt\tanswer\twrong\n"
+    '1\tThen, Ann met\tThen, Bob met\t Bob\t Ann\n2\t"Say ""07"""\tNA\t 07\t\n',
     "lines.jsonl": "\n\n".join(map(json.dumps, PAIRS)),
     "lines.json": "\n".join(map(json.dumps, PAIRS)),
     "list.jsonl": json.dumps(PAIRS, indent=1),

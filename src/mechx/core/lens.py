@@ -73,10 +73,10 @@ def is_bridge(model: object) -> bool:
 
 
 def unbridged(bridge: Any) -> nn.Module:
-    """A plain `transformers` model on the bridge's own tensors, since a bridge rewires the one that it wraps."""
+    """A plain `transformers` model on the bridge's own tensors; the one that it wraps is rewired."""
     problem = (
-        "This TransformerBridge does not compute what a plain transformers model on its weights does. Use a "
-        "bridge without processed weights (compatibility mode) or active hooks, or give mechx the model's name."
+        "This TransformerBridge does not compute what a plain transformers model on its weights does. "
+        "Use one without compatibility mode or active hooks, or give mechx the model's name."
     )
     try:
         wrapped = bridge.original_model

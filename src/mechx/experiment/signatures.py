@@ -11,7 +11,17 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import mechx
 from mechx.errors import MechxError, unknown
 
-WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", NoneType: "null"}
+WORDS: dict[Any, str] = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    NoneType: "null",
+    os.PathLike: "a path",
+    abc.Callable: "a function",
+    abc.Mapping: "a mapping",
+    object: "anything",
+}
 
 
 @dataclass(frozen=True)
@@ -109,5 +119,4 @@ def describe(annotation: Any) -> str:
         return " or ".join(map(repr, get_args(annotation)))
     if wanted in (list, tuple, abc.Sequence, abc.Iterable, abc.Collection):
         return "a list" + "".join(f" of ({describe(inner)})" for inner in get_args(annotation)[:1])
-    others = {os.PathLike: "a path", abc.Callable: "a function", object: "anything", abc.Mapping: "a mapping"}
-    return {**WORDS, **others}.get(wanted, f"a {wanted.__name__}")
+    return WORDS.get(wanted, f"a {wanted.__name__}")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from mechx.core.lens import hooks_of
 from mechx.core.run import Run
 from mechx.core.sites import parse_site
@@ -18,7 +20,8 @@ def to_activation_cache(run: Run, bridge: Any = None) -> Any:
     except ImportError as error:
         raise MechxError("This needs TransformerLens: pip install 'mechx[lens]'.") from error
     network = run.model.network()
-    hooks, tensors = hooks_of(network), {}
+    hooks = hooks_of(network)
+    tensors: dict[str, Tensor] = {}
     for name, tensor in run.cache.items():
         site = parse_site(name, network)
         names = [f"blocks.{site.layer}.{hook}" for hook, kind in hooks.items() if kind == site.kind]

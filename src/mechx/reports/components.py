@@ -66,7 +66,7 @@ def _fillers(model: Model) -> list[str]:
 
 
 def knock_out(model: Model, task: Task, heads: Scores, metric: MetricLike, seed: int) -> Scores:
-    """The metric's fall on the clean prompt when the best heads, or random ones, take their corrupt output."""
+    """The metric's fall on the clean prompt when the best heads, or random ones, are made corrupt."""
     study, rng = Study(model, task, metric), random.Random(seed)
     ranked = [
         cheapest(parse_site(name, study.network), study.network) for name, _ in heads.top(heads.values.size)

@@ -1,4 +1,4 @@
-"""One prompt and its answer on one page: the words, the components and the training examples, each checked."""
+"""One prompt and its answer on one page: words, components and training examples, each checked."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

@@ -67,7 +67,7 @@ def positions(nodes: Iterable[str]) -> dict[str, tuple[float, float]]:
     """Fixed places, upwards from the embedding. MLPs stand on an arc, so that their edges do not overlap."""
     layers = rows(nodes)
     width = COLUMN * max(7, *map(len, layers))
-    places = {}
+    places: dict[str, tuple[float, float]] = {}
     for level, row in enumerate(layers):
         for index, node in enumerate(row):
             x = width * (index + 0.5) / len(row)

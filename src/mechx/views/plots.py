@@ -72,7 +72,7 @@ def _bars(axes: Axes, scores: "Scores") -> None:
     spread = errors.ravel()[shown] if errors is not None and errors.size == values.size else None
     colours = [SUPPORTS if value >= 0 else OPPOSES for value in values[shown]]
     axes.barh(range(len(shown)), values[shown], xerr=spread, color=colours, error_kw={"linewidth": 0.8})
-    axes.set_yticks(range(len(shown)), [printable(names[i], 60) for i in shown], parse_math=False)
+    axes.set_yticks(range(len(shown)), [printable(names[int(i)], 60) for i in shown], parse_math=False)
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.axvline(0, color="black", linewidth=0.6)
     axes.set_xlabel(printable(label))

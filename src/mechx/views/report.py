@@ -73,11 +73,12 @@ def _words(report: "Report") -> tuple[str, str, tuple[str, ...]]:
     words, curve = report["words"], report["words_check"]
     check = (
         f"Deleting them from the best down leaves a mean log-probability{' gap' * bool(words.foil)} of "
-        f"{curve.auc:.3g}; in random order, {curve.random_auc:.3g}. {_verdict(curve.gain, 0, curve.gain_error)}"
-    )
+        f"{curve.auc:.3g}; in random order, {curve.random_auc:.3g}. "
+    ) + _verdict(curve.gain, 0, curve.gain_error)
     standing = f"The answer has a probability of {math.exp(min(0, words.value)):.2g} a token."
     if words.foil:
-        standing = f"The model prefers the {'answer' if words.value > 0 else 'foil'}, by {abs(words.value):.3g} nats a token."
+        preferred = "answer" if words.value > 0 else "foil"
+        standing = f"The model prefers the {preferred}, by {abs(words.value):.3g} nats a token."
     return (
         f"{standing} The most support comes from {_best(words, 3, quoted=True)}.",
         check,
@@ -89,8 +90,8 @@ def _heads(report: "Report") -> tuple[str, str, tuple[str, ...]]:
     heads, curve = report["heads"], report["heads_check"]
     measure, (best, chance) = MEASURES[heads.options["metric"]], curve.values[-1]
     finding = (
-        f"The corrupt prompt changes the answer's {measure} by {-curve.gap:+.3g}. The heads that restore the most "
-        f"are {_best(heads, 3)}, and the MLPs {_best(report['mlps'], 2)}."
+        f"The corrupt prompt changes the answer's {measure} by {-curve.gap:+.3g}. "
+        f"The heads that restore the most are {_best(heads, 3)}, and the MLPs {_best(report['mlps'], 2)}."
     )
     check = (
         f"On the real prompt, giving the best {curve.labels[-1]} heads their corrupt output changes it by "
