@@ -77,12 +77,12 @@ def test_a_whole_report_is_saved_and_read_back(tmp_path):
     ("family", "text", "missing"),
     [
         ("bert-classifier", PROMPT, {"examples"}),
-        ("bert", "When Mary and[MASK] went to", {"examples"}),
+        ("bert", "[MASK] Mary and John went to", {"examples"}),
         ("t5", PROMPT, {"examples", "heads"}),
     ],
 )
 def test_other_kinds_of_model_get_the_parts_that_can_be_right(family, text, missing):
-    target = None if family.endswith("classifier") else " John"
+    target = None if family.endswith("classifier") else "When"
     report = mechx.report(tiny_model(family), text, target=target)
     assert report.omitted.keys() == missing and repr(report).count("Left out") == len(missing)
 

@@ -13,7 +13,7 @@ from mechx.errors import MechxError
 def to_activation_cache(run: Run, bridge: Any = None) -> Any:
     """The cached sites as an `ActivationCache`, under TransformerLens's names.
 
-    Its helpers that read weights need a `TransformerBridge`: the one that the model was made from, or `bridge`.
+    Its helpers that read weights need a bridge: the one that the model was made from, or `bridge`.
     """
     try:
         from transformer_lens import ActivationCache
