@@ -150,3 +150,10 @@ def test_load_refuses_what_is_damaged_or_newer(project):
         Path("changed.json").write_text(changed)
         with pytest.raises(MechxError, match=message):
             mechx.load("changed.json")
+
+
+def test_a_changed_path_starts_from_the_working_folder(project):
+    Path("pairs.csv").write_text("clean,corrupt\na,b\n")
+    Path("mine/read.yaml").write_text("steps: {task: {call: Task.from_file, path: pairs.csv}}")
+    assert len(run_experiment("mine/read.yaml")["task"]) == 4
+    assert len(run_experiment("mine/read.yaml", changes={"task.path": Path("pairs.csv")})["task"]) == 1

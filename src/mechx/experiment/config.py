@@ -63,15 +63,17 @@ def _plans(data: Any, changes: Mapping[str, Any], folder: Path) -> list[Plan]:
     if (count := math.prod(map(len, fixed.values()))) > MOST_RUNS:
         raise MechxError(f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
     settings = [dict(zip(fixed, values, strict=True)) for values in product(*fixed.values())]
-    return [Plan(chosen, _steps(data, {**chosen, **changes}, folder)) for chosen in settings]
+    return [Plan(chosen, _steps(data, chosen, changes, folder)) for chosen in settings]
 
 
-def _steps(data: dict[str, Any], changes: Mapping[str, Any], folder: Path) -> dict[str, Step]:
+def _steps(
+    data: dict[str, Any], swept: Mapping[str, Any], changes: Mapping[str, Any], folder: Path
+) -> dict[str, Step]:
     if "model" in data["steps"] and "model" in data:
         raise MechxError("`model` is given both at the top and as a step. Keep one.")
     specs = {"model": _model(data["model"])} if "model" in data else {}
     specs |= {name: dict(spec) if isinstance(spec, dict) else spec for name, spec in data["steps"].items()}
-    for keys, value in changes.items():
+    for keys, value in {**swept, **changes}.items():
         for key in map(str.strip, keys.split(",")):
             name, _, argument = key.partition(".")
             if key == "model":
@@ -91,7 +93,8 @@ def _steps(data: dict[str, Any], changes: Mapping[str, Any], folder: Path) -> di
         if not isinstance(name, str) or not name.isidentifier() or name.lower() in ("config", "run"):
             raise MechxError(f"A step's name is one word, other than 'config' and 'run'; got {name!r}.")
         try:
-            steps[name] = make_step(spec, steps, folder)
+            typed = [key.removeprefix(f"{name}.") for key in changes]
+            steps[name] = make_step(spec, steps, folder, typed)
         except MechxError as error:
             raise MechxError(f"step {name!r}: {error}") from error
     return steps

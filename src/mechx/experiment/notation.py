@@ -37,6 +37,9 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        return super().represent_mapping(tag, mapping, flow_style=bool(marker(mapping)))
+
 
 for _tag, _pattern in SCALARS.items():
     for _side in (_Loader, _Dumper):

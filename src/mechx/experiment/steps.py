@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -51,10 +51,12 @@ class Step:
         return {target.split(".")[0] for kind, target in filter(None, map(marker, leaves)) if kind == "step"}
 
 
-def make_step(spec: Any, earlier: Mapping[str, Step], folder: Path) -> Step:
+def make_step(spec: Any, earlier: Mapping[str, Step], folder: Path, typed: Collection[str] = ()) -> Step:
+    """Paths start from the config's `folder`, but those of the `typed` arguments from the working folder."""
     if not isinstance(spec, dict) or "call" not in spec:
         raise MechxError("A step needs a `call`, such as `call: acdc`, and that function's arguments.")
-    spec = map_leaves(spec, lambda leaf: _anchor_import(leaf, folder))
+    bases = {name: Path.cwd() if name in typed else folder for name in spec}
+    spec = {name: map_leaves(value, partial(_anchored, bases[name])) for name, value in spec.items()}
     call, save = spec.pop("call"), spec.pop("save", None)
     check("save", list[str] | None, save)
     for suffix in save or ():
@@ -80,7 +82,7 @@ def make_step(spec: Any, earlier: Mapping[str, Step], folder: Path) -> Step:
             value = arguments[name]
             check(name, parameter.annotation, map_leaves(value, lambda leaf: _promise(leaf, earlier)))
             if (takes_list_of_paths if isinstance(value, list) else takes_paths)(parameter.annotation):
-                arguments[name] = map_leaves(value, lambda leaf: _on_disk(leaf, folder))
+                arguments[name] = map_leaves(value, partial(_on_disk, bases.get(name, folder)))
         elif parameter.default is parameter.empty:
             raise MechxError(f"{call} needs `{name}`. Give it here, or name an earlier step {name!r}.")
     for name in arguments.keys() - parameters.keys():
@@ -142,12 +144,14 @@ def imported(name: str) -> Callable[..., Any]:
     return function
 
 
-def _anchor_import(leaf: Any, folder: Path) -> Any:
+def _anchored(folder: Path, leaf: Any) -> Any:
+    if isinstance(leaf, os.PathLike):
+        return os.fspath(leaf)
     kind, target = marker(leaf) or ("", "")
     return {"import": str(folder / target)} if kind == "import" and ".py:" in target else leaf
 
 
-def _on_disk(leaf: Any, folder: Path) -> Any:
+def _on_disk(folder: Path, leaf: Any) -> Any:
     """The file beside the config, or else in the working folder. Other text, such as a hub name, stays."""
     if isinstance(leaf, str) and leaf:
         for base in (folder, Path.cwd()):

@@ -1,0 +1,121 @@
+"""Start-up times, each method as a config beside its Python call, and the views.
+
+python benchmarks/interfaces.py [startup] [configs] [views]
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import measure
+
+import mechx
+from mechx.circuits.graph import Graph
+
+MODEL = "distilgpt2"
+PROMPT = "The Louvre is in the city of"
+TEXT = {"text": PROMPT, "target": " Paris"}
+CORPUS = [f"The {thing} is in {city}." for thing in ("tower", "zoo") for city in ("Paris", "Rome", "Oslo")]
+ON_A_TASK = {
+    "acdc": {"threshold": 0.1, "granularity": "layer"},
+    "eap": {"steps": 5},
+    "discover": {"edges": 10, "granularity": "layer"},
+    "patch": {},
+    "attribution_patch": {},
+    "direct_attribution": {},
+}
+ON_A_TEXT = {
+    **dict.fromkeys(["shap", "occlusion", "lime", "multilevel", "saliency", "integrated_gradients"], TEXT),
+    **dict.fromkeys(["attention_rollout", "attention_flow", "report"], TEXT),
+    "influence": {"query": PROMPT, "corpus": CORPUS, "target": " Paris", "method": "dot"},
+}
+# Each frame moves the slider across a twentieth of the edges, and waits until the browser has painted.
+DRAG = """async () => {
+  const slider = document.getElementById("threshold"), times = [];
+  for (let step = 0; step < 80; step++) {
+    const start = performance.now();
+    slider.value = slider.max * Math.abs(1 - (step % 40) / 20);
+    slider.dispatchEvent(new Event("input"));
+    await new Promise(requestAnimationFrame);
+    times.push(performance.now() - start);
+  }
+  return times;
+}"""
+
+
+def process_seconds(*arguments, repeats=3):
+    run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+    return measure(run, repeats).seconds
+
+
+def startup(folder):
+    print("| start-up | time |\n|---|---|")
+    print(f"| `mechx --help` | {process_seconds('-m', 'mechx', '--help', repeats=5):.2f} s |")
+    print(f"| `python -c 'import mechx'` | {process_seconds('-c', 'import mechx', repeats=5):.2f} s |")
+    timed = "import time; t = time.perf_counter; a = t(); import torch; b = t(); from mechx import *; print(b - a, t() - b)"
+    runs = [subprocess.check_output([sys.executable, "-c", timed]).split() for _ in range(3)]
+    torch_alone, ours = np.median(np.array(runs, dtype=float), axis=0)
+    print(
+        f"| `import torch` | {torch_alone:.2f} s |\n| every public name of mechx, after torch | {ours:.2f} s |"
+    )
+    script = f"import mechx; print(mechx.shap(mechx.Model({MODEL!r}), {PROMPT!r}, target=' Paris'))"
+    print(f"| `shap` as a Python script | {process_seconds('-c', script, repeats=1):.1f} s |")
+    command = ["-m", "mechx", "explain", MODEL, PROMPT, "--target", " Paris"]
+    print(f"| the same as `mechx explain` | {process_seconds(*command, repeats=1):.1f} s |")
+
+
+def python_call(name, arguments):
+    model = mechx.Model(MODEL)
+    task = [mechx.tasks.ioi(model, n=4)] if name in ON_A_TASK else []
+    return getattr(mechx, name)(model, *task, **arguments)
+
+
+def configs(folder):
+    print("| method | Python call | config | the same result |\n|---|---|---|---|")
+    python_call("shap", {**TEXT, "budget": 32})  # imports and the disk cache
+    for name, arguments in {**ON_A_TASK, **ON_A_TEXT}.items():
+        task = {"task": {"call": "tasks.ioi", "n": 4}} if name in ON_A_TASK else {}
+        config = {"model": MODEL, "steps": {**task, "result": {"call": name, **arguments}}}
+        direct = measure(partial(python_call, name, arguments))
+        through = measure(partial(mechx.run_experiment, config))
+        for label, result in (("direct", direct.result), ("through", through.result["result"])):
+            result.save(folder / f"{label}.json")
+        same = (folder / "direct.json").read_bytes() == (folder / "through.json").read_bytes()
+        print(f"| `{name}` | {direct.seconds:.2f} s | {through.seconds:.2f} s | {'yes' if same else 'no'} |")
+
+
+def views(folder):
+    from playwright.sync_api import sync_playwright
+
+    print("| edges | SVG drawing | explorer file | a frame while sliding, median | slowest frame |")
+    print("|---" * 5 + "|")
+    graph, random = Graph(12, 12), np.random.default_rng(0)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_viewport_size({"width": 1400, "height": 1000})
+        for count in (30, 300, 1000):
+            edges = {
+                str(edge): random.normal() ** 3 for edge in random.choice(graph.edges, count, replace=False)
+            }
+            circuit = mechx.Circuit(edges, graph)
+            svg, html = (
+                measure(partial(circuit.save, folder / name)).seconds for name in ("c.svg", "c.html")
+            )
+            page.goto((folder / "c.html").as_uri())
+            frames = page.evaluate(DRAG)
+            print(
+                f"| {count:,} | {svg:.2f} s | {html:.2f} s | {statistics.median(frames):.0f} ms | {max(frames):.0f} ms |"
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in (startup, configs, views):
+            if part.__name__ in sys.argv or len(sys.argv) == 1:
+                part(Path(scratch))
+                print()
