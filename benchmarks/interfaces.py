@@ -53,16 +53,18 @@ def process_seconds(*arguments, repeats=3):
     return measure(run, repeats).seconds
 
 
-def startup(folder):
+def startup(_folder):
     print("| start-up | time |\n|---|---|")
     print(f"| `mechx --help` | {process_seconds('-m', 'mechx', '--help', repeats=5):.2f} s |")
     print(f"| `python -c 'import mechx'` | {process_seconds('-c', 'import mechx', repeats=5):.2f} s |")
-    timed = "import time; t = time.perf_counter; a = t(); import torch; b = t(); from mechx import *; print(b - a, t() - b)"
+    timed = (
+        "from time import perf_counter as now; start = now(); import torch; middle = now();"
+        "from mechx import *; print(middle - start, now() - middle)"
+    )
     runs = [subprocess.check_output([sys.executable, "-c", timed]).split() for _ in range(3)]
     torch_alone, ours = np.median(np.array(runs, dtype=float), axis=0)
-    print(
-        f"| `import torch` | {torch_alone:.2f} s |\n| every public name of mechx, after torch | {ours:.2f} s |"
-    )
+    print(f"| `import torch` | {torch_alone:.2f} s |")
+    print(f"| every public name of mechx, after torch | {ours:.2f} s |")
     script = f"import mechx; print(mechx.shap(mechx.Model({MODEL!r}), {PROMPT!r}, target=' Paris'))"
     print(f"| `shap` as a Python script | {process_seconds('-c', script, repeats=1):.1f} s |")
     command = ["-m", "mechx", "explain", MODEL, PROMPT, "--target", " Paris"]
@@ -108,9 +110,8 @@ def views(folder):
             )
             page.goto((folder / "c.html").as_uri())
             frames = page.evaluate(DRAG)
-            print(
-                f"| {count:,} | {svg:.2f} s | {html:.2f} s | {statistics.median(frames):.0f} ms | {max(frames):.0f} ms |"
-            )
+            sliding = f"{statistics.median(frames):.0f} ms | {max(frames):.0f} ms"
+            print(f"| {count:,} | {svg:.2f} s | {html:.2f} s | {sliding} |")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ const nodeNamed = new Map(nodes.map((node) => [node.name, node]));
 const NODE = { width: 60, height: 22 };
 const PORTS = { q: -14, k: 0, v: 14, in: 0 }; // where each input enters a node
 const MOST_LISTED = 200;
+const MOST_DASHED = 300; // dashes double the time of a frame, so more edges slide without them
 let selected = null;
 
 // Everything is built from elements and text nodes, so no name or token is ever read as markup.
@@ -191,8 +192,8 @@ function exportDrawing() {
 }
 
 slider.max = Math.max(0, edges.length - 1);
-slider.addEventListener("input", update);
-slider.addEventListener("change", describe);
+slider.addEventListener("input", () => (svg.classList.toggle("busy", edges.length > MOST_DASHED), update()));
+slider.addEventListener("change", () => (svg.classList.remove("busy"), describe()));
 search.addEventListener("input", () => ((selected = null), update(), describe()));
 svg.addEventListener("click", () => select(null));
 byId("export").addEventListener("click", exportDrawing);
