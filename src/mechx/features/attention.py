@@ -72,7 +72,8 @@ def attention_rollout(
 ) -> Steps[Scores]:
     """The product over layers of ½ attention + ½ identity, read at the answer's positions.
 
-    An encoder-decoder's mean cross-attention is rolled out through its encoder. Options are as for `occlusion`.
+    An encoder-decoder's mean cross-attention is rolled out through its encoder. Options are as for
+    `occlusion`.
     """
     runner = Runner(model, batch_size, progress)
     case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
@@ -111,8 +112,8 @@ def attention_flow(
     each = reads * model.config.num_hidden_layers / (6 if model.kind == "causal" else 1)
     if each * length**3 > MOST_FLOW_WORK:
         raise MechxError(
-            f"Attention flow from {reads} answer token(s) over {length:,} tokens is too slow; on {model.name} the "
-            f"most is {int((MOST_FLOW_WORK / each) ** (1 / 3)):,}. Shorten either, or use attention_rollout."
+            f"Attention flow from {reads} answer token(s) over {length:,} tokens is too slow; the most is "
+            f"{int((MOST_FLOW_WORK / each) ** (1 / 3)):,} tokens. Shorten either, or use attention_rollout."
         )
 
     def summarise(patterns: Patterns) -> np.ndarray:

@@ -10,6 +10,7 @@ from mechx.core.batching import check_finite, wide
 from mechx.core.hooks import hooked
 from mechx.core.model import Model
 from mechx.features.forward import Query, in_batches, read_padded
+from mechx.features.prefixes import SharedPrefix
 from mechx.features.steps import Runner
 
 
@@ -39,18 +40,24 @@ def whole_gradient(runner: Runner, probes: list[Probe]) -> list[Slope]:
 def _slopes(runner: Runner, probes: list[Probe], contract: bool) -> list[Slope]:
     model, found = runner.model, []
     with model.session(gradients=True):
-        for batch in in_batches(runner, [probe.query for probe in probes], "gradients", gradients=True):
-            found.append((batch, *_backward(model, [probes[row] for row in batch], contract)))
+        still = min(int(probe.moving.argmax()) for probe in probes)
+        prefix = SharedPrefix(model, [probe.query for probe in probes], still)
+        rest = [p._replace(query=prefix.after(p.query), moving=p.moving[prefix.length :]) for p in probes]
+        for batch in in_batches(runner, [p.query for p in rest], "gradients", True, prefix.bytes_per_token):
+            found.append((batch, *_backward(model, prefix, [rest[row] for row in batch], contract)))
     slopes = {}
-    for batch, *tensors in found:
-        values, tokens = (check_finite(tensor, "the gradient").cpu().numpy() for tensor in tensors)
-        for row, value, slope in zip(batch, values, tokens, strict=True):
+    for batch, values, tokens in found:
+        values, tokens = check_finite(values, "the model's output").cpu().double(), tokens.cpu()
+        for row, value, slope in zip(batch, values.numpy(), tokens.numpy(), strict=True):
             columns = probes[row].weights.shape[1]
-            slopes[row] = Slope(value[:columns].astype(float), slope[: len(probes[row].moving), :columns])
+            slope = np.concatenate([np.zeros((prefix.length, *slope.shape[1:]), slope.dtype), slope])
+            slopes[row] = Slope(value[:columns], slope[: len(probes[row].moving), :columns])
     return [slopes[row] for row in range(len(probes))]
 
 
-def _backward(model: Model, probes: list[Probe], contract: bool) -> tuple[Tensor, Tensor]:
+def _backward(
+    model: Model, prefix: SharedPrefix, probes: list[Probe], contract: bool
+) -> tuple[Tensor, Tensor]:
     reader = model.hf.get_encoder() if model.kind == "seq2seq" else model.hf
     table = reader.get_input_embeddings()
     baselines = table(torch.tensor([[probe.baseline or 0] for probe in probes], device=model.device))
@@ -61,12 +68,13 @@ def _backward(model: Model, probes: list[Probe], contract: bool) -> tuple[Tensor
         if seen:  # a decoder that shares the table
             return embedded
         seen["direction"] = wide(embedded) - baselines
-        back = _stack([(1 - probe.alpha) * probe.moving[:, None] for probe in probes], baselines)
-        seen["point"] = (embedded - back * seen["direction"]).requires_grad_()
+        moving = _stack([probe.moving[:, None] for probe in probes], baselines) > 0
+        alphas = _stack([[[probe.alpha]] for probe in probes], baselines).where(moving, 1)
+        seen["point"] = torch.lerp(baselines, wide(embedded), alphas).requires_grad_()
         return seen["point"].to(embedded.dtype, copy=True)
 
     with hooked(after={table: move}):
-        reads = read_padded(model, [probe.query for probe in probes])
+        reads = read_padded(model, [probe.query for probe in probes], prefix.continued)
     by_probe = torch.nn.utils.rnn.pad_sequence(
         list(reads.split([len(probe.weights) for probe in probes])), batch_first=True
     )

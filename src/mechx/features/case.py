@@ -150,6 +150,10 @@ def _call(runner: Runner, inputs: list[Any]) -> list[Any]:
             replies.append(runner.model(given))
             if not isinstance(replies[-1], str | Real | np.bool_):
                 raise MechxError(f"The function must return a string or a number; got {replies[-1]!r:.80}.")
+            if not isinstance(replies[-1], str) and not np.isfinite(replies[-1]):
+                raise MechxError(
+                    f"The function must return a finite number; got {replies[-1]} for {given!r:.80}."
+                )
             advance()
     return replies
 

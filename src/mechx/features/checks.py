@@ -32,8 +32,8 @@ def deletion_curve(
 
     `.auc` and `.random_auc` are the curves' mean heights, and `.gain` is by how much the scores beat chance.
     With `per="token"`, units go by score per token and the axis is the share of tokens. The curve ends at the
-    share `up_to` and takes at most `points` steps. Scores from `side_by_side` give a line each. `scalarizer` is
-    needed only if the scores came from a function of your own.
+    share `up_to` and takes at most `points` steps. Scores from `side_by_side` give a line each. `scalarizer`
+    is needed only if the scores came from a function of your own.
     """
     case = reopen(Runner(model, batch_size, progress), scores, scalarizer)
     return (yield from _curve(case, scores, False, per, up_to, points, random_orders, seed))
@@ -134,8 +134,8 @@ def side_by_side(scores: Sequence[Scores]) -> Scores:
     for other in scores:
         if other.replay != first.replay:
             raise MechxError(
-                f"{first.method} explains {first.target!r} and {other.method} explains {other.target!r}, or they "
-                "differ in foil, replacement or scalarizer. Give every method the same ones."
+                f"{first.method} explains {first.target!r} and {other.method} explains {other.target!r}, "
+                "or they differ in foil, replacement or scalarizer. Give every method the same ones."
             )
     shared = ("target", "foil", "text", "spans", "tokens", "token_ids", "replay")
     return replace(

@@ -96,12 +96,12 @@ def compare_methods(
         axes=[["deletion gain", "insertion gain", f"agreement with {methods[0]}"]],
         cell="{}: {}",
         errors=_standard_error(tables),
-        view="heatmap",
         info={
             "most_faithful": methods[best],
             "lead": float(lead.mean()),
             "lead_error": float(_standard_error(lead)),
             "agreement": np.nanmean(pairs, axis=0).tolist(),
+            "y_label": "gain over a random order; Spearman correlation",
             "texts": len(examples),
             **({"accuracy": float(np.mean(right))} if right else {}),
         },

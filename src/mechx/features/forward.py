@@ -1,6 +1,6 @@
 """Running the model on rows of token ids, and reading only the outputs that are asked for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from mechx.core.model import Model
 from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
 from mechx.progress import progress_bar
+
+Inputs = dict[str, Any]
 
 
 class Query(NamedTuple):
@@ -49,15 +51,15 @@ def logit_bytes(model: Model, queries: Sequence[Query]) -> int:
     return 0 if model.kind == "classifier" else int(8 * model.config.vocab_size * share)
 
 
-def padded(model: Model, queries: Sequence[Query]) -> dict[str, Any]:
+def padded(model: Model, queries: Sequence[Query]) -> Inputs:
     ids, mask = pad([query.ids for query in queries], model.pad_id, model.device)
-    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
+    inputs: Inputs = {"input_ids": ids, "attention_mask": mask}
     if model.kind == "seq2seq":
         inputs["decoder_input_ids"] = pad([query.decoder for query in queries], model.pad_id, model.device)[0]
     return inputs | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
 
 
-def logits_at(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, int]]) -> Tensor:
+def logits_at(model: Model, inputs: Inputs, places: Sequence[tuple[int, int]]) -> Tensor:
     """[place, vocabulary or class] at (row, position) pairs. No other position is unembedded."""
     rows, positions = torch.tensor(places).T
     if model.kind == "classifier":
@@ -74,7 +76,7 @@ def logits_at(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, 
     return wide(logits[0] if narrowed else logits[rows, positions])  # a few heads bypass their module
 
 
-def read(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, int]], picks: list[int]) -> Tensor:
+def read(model: Model, inputs: Inputs, places: Sequence[tuple[int, int]], picks: list[int]) -> Tensor:
     """The log-probability of each pick at its place."""
     distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
     logits = logits_at(model, inputs, list(distinct))
@@ -86,10 +88,11 @@ def read(model: Model, inputs: dict[str, Any], places: Sequence[tuple[int, int]]
     return logits[[distinct[place] for place in places], picks]
 
 
-def read_padded(model: Model, queries: Sequence[Query]) -> Tensor:
+def read_padded(model: Model, queries: Sequence[Query], adapt: Callable[[Inputs], Inputs] = dict) -> Tensor:
     """The reads of all the queries, end to end, from one padded batch."""
     places = [(row, position) for row, query in enumerate(queries) for position in query.positions]
-    return read(model, padded(model, queries), places, [pick for query in queries for pick in query.picks])
+    picks = [pick for query in queries for pick in query.picks]
+    return read(model, adapt(padded(model, queries)), places, picks)
 
 
 def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, np.ndarray]:
@@ -101,7 +104,7 @@ def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, 
 
 def predict(runner: Runner, queries: list[Query]) -> list[Ids]:
     """The likeliest token or class at each position of each query."""
-    model, best = runner.model, {}
+    model, best = runner.model, dict[Query, Ids]()
     with model.session():
         for batch in in_batches(runner, queries, "predicting"):
             chosen = [queries[row] for row in batch]

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from mechx.core.batching import check_finite
 from mechx.core.model import Model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count, check_number
@@ -17,6 +18,7 @@ from mechx.features.targets import Answer
 
 FIRST_PANELS = 4
 MOST_STEPS = 4096
+NARROWEST_PANEL = 2**-22  # of its distance from the baseline; float32 cannot tell nearer points apart
 
 
 @method
@@ -84,10 +86,10 @@ def integrated_gradients(
 ) -> Steps[Scores]:
     """The gradient summed along the straight path from a baseline to the units' embeddings.
 
-    `baseline` is one token or "zero"; by default the padding token, or else the unknown or end token. Fixed
-    tokens do not move. The scores sum to `.value` − `.baseline_value`, and `.completeness_error` is what is
-    missing, as a share of that gap. Steps are added where the path is rough until the error is within
-    `tolerance`; or `steps` fixes the number of Gauss-Legendre points. Other options are as for `occlusion`.
+    `baseline` is one token or "zero": by default an encoder's mask token, and otherwise a space. Fixed tokens
+    do not move. The scores sum to `.value` − `.baseline_value`, and `.completeness_error` is what is missing,
+    as a share of that gap. Steps are added where the path is rough until the error is within `tolerance`; or
+    `steps` fixes the number of Gauss-Legendre points. Other options are as for `occlusion`.
     """
     check_number("tolerance", tolerance)
     if tolerance <= 0:
@@ -116,12 +118,15 @@ def integrated_gradients(
 
 
 def _baseline_token(model: Model, baseline: str | None) -> int | None:
-    if baseline is None:
-        tokens = (getattr(model.tokenizer, f"{name}_token_id") for name in ("pad", "unk", "eos"))
-        return next((token for token in tokens if token is not None), None)
     if baseline == "zero":
         return None
-    ids = model.tokenizer(str(baseline), add_special_tokens=False)["input_ids"]
+    words = model.tokenizer
+    ids = words(" " if baseline is None else str(baseline), add_special_tokens=False)["input_ids"]
+    if baseline is None:  # padding is often an end token too, and the path from that is far rougher
+        usual = (
+            [*ids[-1:], words.pad_token_id] if model.hf.can_generate() else [words.mask_token_id, *ids[-1:]]
+        )
+        return next((token for token in usual if token is not None), None)
     if len(ids) != 1:
         raise MechxError(f"The baseline must be 'zero' or one token; {baseline!r} is {model.tokens(ids)}.")
     return ids[0]
@@ -144,7 +149,10 @@ def _slopes(
     tokens = [slope.tokens[case.places(probe.query)] for probe, slope in zip(probes, found, strict=True)]
     moved = in_a_unit.reshape(-1, *[1] * (tokens[0].ndim - 1))
     points = (slice(point, None, len(alphas)) for point in range(len(alphas)))  # the target's and the foil's
-    return [Slope(np.sum([s.value for s in found[at]], axis=0), moved * sum(tokens[at])) for at in points]
+    return [
+        Slope(np.sum([s.value for s in found[at]], axis=0), np.where(moved, sum(tokens[at]), 0))
+        for at in points
+    ]
 
 
 def _scale(per_token: np.ndarray, gap: np.ndarray) -> float:
@@ -163,33 +171,35 @@ def _gauss_legendre(case: Case, baseline: int | None, steps: int) -> Steps[tuple
 def _adaptive(case: Case, baseline: int | None, tolerance: float) -> Steps[tuple[np.ndarray, ...]]:
     """Simpson's rule on panels that are halved until each one's sum matches its own change in value.
 
-    Errors of opposite sign in different panels are not allowed to cancel.
+    The misses must be small in their root sum of squares too, so that large ones cannot pass by cancelling.
     """
     edges: list[float] = np.linspace(0, 1, FIRST_PANELS + 1).tolist()
     at: dict[float, Slope] = {}
-    while len(at) < MOST_STEPS:
+    while len(at) < MOST_STEPS and (np.diff(edges) > NARROWEST_PANEL * np.maximum(edges[1:], 1e-4)).all():
         panels = [(a, (a + b) / 2, b) for a, b in pairwise(edges)]
         new = sorted({alpha for panel in panels for alpha in panel} - set(at))
         at |= zip(new, (yield from _slopes(case, along_path, new, baseline)), strict=True)
         sums = np.array(
-            [(at[a].tokens + 4.0 * at[m].tokens + at[b].tokens) * (b - a) / 6 for a, m, b in panels]
+            [_simpson(*(at[alpha].tokens for alpha in panel)) * (panel[2] - panel[0]) for panel in panels]
         )
-        heights = np.array([at[edge].value for edge in edges])
-        misses = sums.sum(axis=1, dtype=float) - np.diff(heights, axis=0)
-        rounding = 4 * torch.finfo(case.model.dtype).eps * max(1, np.abs(heights).max())
+        if baseline is None:  # a norm layer's gradient at the zero vector means nothing
+            sums[0] = at[panels[0][1]].tokens * edges[1]
+        heights, per_token = np.array([at[edge].value for edge in edges]), sums.sum(axis=0)
+        check_finite(torch.from_numpy(sums), "the gradient")
+        misses = sums.sum(axis=1) - np.diff(heights, axis=0)
+        rounding = torch.finfo(case.model.dtype).eps * max(1, np.abs(heights).max())
+        allowed = tolerance * _scale(per_token, heights[-1] - heights[0]) + rounding
         errors = np.abs(misses).max(axis=1)
-        per_token = sums.sum(axis=0, dtype=float)
-        allowed = tolerance * _scale(per_token, heights[-1] - heights[0])
-        if (
-            np.maximum(errors - rounding, 0).sum() <= allowed
-            and abs(misses.sum(axis=0)).max() <= allowed + rounding
-        ):
+        beyond_rounding = np.maximum(errors - rounding, 0)
+        if max(np.linalg.norm(beyond_rounding), np.abs(misses.sum(axis=0)).max()) <= allowed:
             return per_token, heights[0], heights[-1]
-        rough = [m for (_, m, _), error in zip(panels, errors, strict=True) if error >= errors.max() / 4]
-        if min(np.diff(edges)) < 1e-9:
-            break
-        edges = sorted(edges + rough)
+        edges = sorted(edges + [panels[panel][1] for panel in np.flatnonzero(errors >= errors.max() / 4)])
     raise MechxError(
-        f"Integrated gradients did not settle within {tolerance:g} after {len(at):,} steps: the model's output "
-        "jumps along the path. Try another baseline, float32 or a larger tolerance; or use shap."
+        f"Integrated gradients did not settle within {tolerance:g} after {len(at):,} steps: the output jumps "
+        "along the path, as in a mixture of experts. Try another baseline, float32 or a larger tolerance; "
+        "or use shap."
     )
+
+
+def _simpson(left: np.ndarray, middle: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left + 4 * middle.astype(float) + right) / 6

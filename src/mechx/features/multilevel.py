@@ -45,8 +45,9 @@ def multilevel(
     """Scores for a mix of units: fine where the text matters, and coarse elsewhere.
 
     It starts from `units`. Each round scales the scores to [−1, 1], divides the `top` units that reach
-    `threshold`, and explains the mixed list again, until `down_to`. With `top=0` it is plain C-LIME or L-SHAP.
-    `.levels` names each unit's kind and `.rounds` holds the earlier scores. Other options are as for `occlusion`.
+    `threshold`, and explains the mixed list again, until `down_to`. With `top=0` it is plain C-LIME or
+    L-SHAP. `.levels` names each unit's kind and `.rounds` holds the earlier scores. Other options are as for
+    `occlusion`.
     """
     check_choice("level", down_to, LEVELS)
     check_choice("estimator", estimator, ("clime", "lshap"))

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from mechx.core.model import Model
-from mechx.features.forward import Query, in_batches, logit_bytes, per_query, read, read_padded
+from mechx.features.forward import Inputs, Query, in_batches, logit_bytes, per_query, read, read_padded
 from mechx.features.steps import Runner
 from mechx.progress import progress_bar
 
-CPU_PACK, GPU_PACK = 384, 4096  # tokens in one sequence; attention's cost grows with its square
+CPU_PACK, GPU_PACK = 256, 4096  # tokens in one sequence; attention's cost grows with its square
+
+LEAST_PREFIX = 8  # tokens; a shorter one is not worth a pass of its own
 
 _packs_rightly: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -62,10 +64,7 @@ def can_pack(model: Model, longest: int) -> bool:
 
 
 def _read_packed(runner: Runner, queries: Sequence[Query]) -> Iterator[Tensor]:
-    from transformers import DynamicCache
-
-    model, cache = runner.model, DynamicCache()
-    keyword = "cache" if "cache" in inspect.signature(model.hf.forward).parameters else "past_key_values"
+    model, cache = runner.model, _empty_cache()
     shared = [0, *(_reusable(before, query) for before, query in pairwise(queries))]
     fresh = [query.length - count for query, count in zip(queries, shared, strict=True)]
     most = CPU_PACK if model.device.type == "cpu" else GPU_PACK
@@ -80,7 +79,7 @@ def _read_packed(runner: Runner, queries: Sequence[Query]) -> Iterator[Tensor]:
             path, visible = np.arange(cached), np.zeros((size, cached + size), dtype=bool)
             ids: list[int] = []
             positions: list[int] = []
-            places, picks = [], []
+            places, picks = [], list[int]()
             for row in pack:
                 query, start = queries[row], len(ids)
                 path = np.concatenate([path[: shared[row]], cached + start + np.arange(fresh[row])])
@@ -94,8 +93,7 @@ def _read_packed(runner: Runner, queries: Sequence[Query]) -> Iterator[Tensor]:
                 "input_ids": torch.tensor([ids], device=model.device),
                 "position_ids": torch.tensor([positions], device=model.device),
                 "attention_mask": hidden.to(model.dtype) * torch.finfo(model.dtype).min,
-                "use_cache": True,
-                keyword: cache,
+                **_using(model, cache),
             }
             yield read(model, inputs, places, picks)
             advance(size)
@@ -116,3 +114,48 @@ def _packs(sizes: Sequence[int], tokens: int, batch_size: int | None) -> Iterato
             start, total = row, 0
         total += size
     yield range(start, len(sizes))
+
+
+class SharedPrefix:
+    """Up to `most` tokens that all the queries start with, such as a chat template's, run once for them all."""
+
+    def __init__(self, model: Model, queries: Sequence[Query], most: int) -> None:
+        self.model, self.length, self.bytes_per_token = model, 0, 0
+        length = min(most, *(_reusable(queries[0], query) for query in queries))
+        with torch.no_grad():
+            if length < LEAST_PREFIX or not can_pack(model, max(query.length for query in queries)):
+                return
+            self.length, self.cache = length, _empty_cache()
+            ids = torch.tensor([queries[0].ids[:length]], device=model.device)
+            read(model, {"input_ids": ids, **_using(model, self.cache)}, [(0, 0)], [0])
+        each_row = (
+            8 * length * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
+        )
+        self.bytes_per_token = each_row // (min(query.length for query in queries) - length)
+
+    def after(self, query: Query) -> Query:
+        positions = tuple(position - self.length for position in query.positions)
+        return query._replace(ids=query.ids[self.length :], positions=positions)
+
+    def continued(self, inputs: Inputs) -> Inputs:
+        """The inputs of a padded batch of what comes after the prefix, with the prefix before each row."""
+        if not self.length:
+            return inputs
+        mask, cache = (
+            torch.nn.functional.pad(inputs["attention_mask"], (self.length, 0), value=1),
+            _empty_cache(),
+        )
+        for number, layer in enumerate(self.cache.layers):
+            cache.update(*(part.expand(len(mask), -1, -1, -1) for part in (layer.keys, layer.values)), number)
+        return {**inputs, "attention_mask": mask, **_using(self.model, cache)}
+
+
+def _empty_cache() -> Any:
+    from transformers import DynamicCache
+
+    return DynamicCache()
+
+
+def _using(model: Model, cache: Any) -> Inputs:
+    renamed = "cache" in inspect.signature(model.hf.forward).parameters  # in newer transformers
+    return {"use_cache": True, "cache" if renamed else "past_key_values": cache}

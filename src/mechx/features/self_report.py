@@ -1,6 +1,7 @@
 """Does a chat model know which words its answer rested on?"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,8 @@ def check_self_explanation(
     """Ask a chat model which words mattered, and see how far its answer's value falls without them.
 
     Beside that stand the falls for as many of SHAP's top words, and for random ones. A word is removed
-    wherever it occurs. `.reply` is what the model said, `.removed` lists the words of each kind, and `.answers`
-    holds what it answers without them. A string is taken as one user message.
+    wherever it occurs. `.reply` is what the model said, `.removed` lists the words of each kind, and
+    `.answers` holds what it answers without them. A string is taken as one user message.
     """
     check_count("words", words)
     check_count("random_sets", random_sets, least=2)
@@ -66,7 +67,7 @@ def check_self_explanation(
     values = (yield from shapley_values(case.values, len(of_unit), budget, seed)).values[:, 0]
     candidates, random = np.array(list(known.values())), np.random.default_rng(seed)
     strongest = candidates[np.argsort(-np.bincount(of_unit, values)[candidates], kind="stable")[: len(own)]]
-    sets = [
+    sets: list[Any] = [
         [],
         own,
         strongest,

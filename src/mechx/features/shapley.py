@@ -78,9 +78,7 @@ def shapley_values(game: Game, units: int, budget: int | None, seed: int) -> Ste
     if budget >= 2**units:
         return (yield from _exact(game, units))
     if budget < (least := min(2 * units + 2, 2**units)):
-        raise MechxError(
-            f"A budget of {budget} cannot tell {units} units apart. Give {least} or more, or use larger units."
-        )
+        raise MechxError(f"A budget of {budget} cannot tell {units} units apart. Give {least} or more.")
     return (yield from _estimate(game, units, budget // 2, np.random.default_rng(seed)))
 
 
@@ -153,7 +151,7 @@ def _draw_subsets(units: int, size: int, wanted: int, total: int, random: np.ran
 
 
 def _correction(pool: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The Shapley values of the surrogate's errors, from those at the last rows of `pool`, and their variance."""
+    """The Shapley values of the surrogate's errors, from those at `pool`'s last rows, and their variance."""
     units, sizes, fitted = pool.shape[1], pool.sum(axis=1), len(pool) - len(residuals)
     shift, variance = np.zeros((2, units, residuals.shape[1]))
     for size in np.unique(sizes[fitted:]).tolist():

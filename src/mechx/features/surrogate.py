@@ -102,7 +102,7 @@ class Posterior:
 
 
 def most_telling(kernel: Kernel, pool: np.ndarray, known: list[int], count: int) -> list[int]:
-    """`known` rows of `pool` and then, up to `count`, each next one that leaves the least Shapley variance."""
+    """`known` rows of `pool`, then up to `count`, each the one that leaves the least Shapley variance."""
     covariance = kernel.with_shapley(pool)
     variance = np.full(len(pool), kernel(pool[:1], pool[:1]).item() + NOISE)
     factors, chosen = np.empty((count, len(pool))), list(known)
