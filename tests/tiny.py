@@ -1,5 +1,6 @@
 """Tiny random models of every family, and a snapshot of everything that a call must leave alone."""
 
+import random
 from functools import cache
 
 import torch
@@ -149,3 +150,21 @@ def snapshot(model):
         words.padding_side,
         len(words),
     )
+
+
+def tiny_task(n=4, uneven=False, seed=0):
+    """IOI-like pairs in the tiny tokenizer's words. Uneven ones differ in length and in where they diverge."""
+    rng, pairs = random.Random(seed), []
+    for index in range(n):
+        a, b, c, d = rng.sample([" Mary", " John", " Tom", " Anna", " Ben", " Dan", " Kate", " Paul"], 4)
+        start = "When" + " the" * (index % 3 if uneven else 0)
+        end = " gave" + " a" * (index % 2 if uneven else 0) + " to"
+        pairs.append(
+            {
+                "clean": f"{start}{a} and{b},{b}{end}",
+                "corrupt": f"{start}{c} and{d},{a}{end}",
+                "answer": a,
+                "wrong": b,
+            }
+        )
+    return mechx.Task(pairs)

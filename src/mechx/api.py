@@ -3,6 +3,7 @@
 from mechx import tasks
 from mechx.circuits.acdc import acdc
 from mechx.circuits.circuit import Circuit
+from mechx.circuits.discover import discover
 from mechx.circuits.eap import eap
 from mechx.circuits.evaluation import assess, evaluate
 from mechx.circuits.faithfulness import faithfulness, necessity
@@ -65,6 +66,7 @@ __all__ = [
     "compare_methods",
     "deletion_curve",
     "direct_attribution",
+    "discover",
     "eap",
     "evaluate",
     "explain_all",

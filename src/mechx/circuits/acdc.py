@@ -81,7 +81,9 @@ class Sweep:
         self.stages = stages_of(graph.finest)
         self._stage_of = [index for index, stage in enumerate(self.stages) for _ in stage.receivers]
         self._receivers, self._senders = map(members, graph.groups)
-        self._started_at = settled.trials
+        # For the time left: a trial in a lower layer has more to recompute.
+        self._cost = 1 + 30 * (1 - graph.owner / len(graph.senders)) ** 3
+        self._spent = self._each = 0.0
         self._at_once = 1
 
     def steps(self, neuron_threshold: float | None) -> Iterator[None]:
@@ -120,7 +122,7 @@ class Sweep:
             return
         self.trials.move_on()
         first = self._stage_of[rows[0]]
-        self._expect(self._trials_left())
+        self._expect(self._cost_left(), self._cost[receiver])
 
         def attempt(senders: Sequence[int]) -> Attempt:
             return Attempt(self.stages[first], rows, [self._senders[sender] for sender in senders])
@@ -135,7 +137,7 @@ class Sweep:
         stage, width = self.stages[2 * layer + 1], self.study.network.blocks[layer].mlp.width
         present = self.trials.neurons[layer] = torch.ones(1, width, device=self.study.model.device)
         self.trials.move_on()
-        self._expect(width)
+        self._expect(width, 1)
 
         def attempt(neurons: Sequence[int]) -> Attempt:
             variants = present.repeat(len(neurons), 1)
@@ -167,15 +169,17 @@ class Sweep:
             candidates = candidates[len(decided) :]
             self._at_once = self.trials.next_size(self._at_once, kept=effect is not None)
             self.settled.trials += len(decided)
-            self.advance(len(decided), f"{len(self.settled.edges)} edges kept")
+            self._spent += len(decided) * self._each
+            self.advance(len(decided) * self._each, f"{len(self.settled.edges)} edges kept")
 
-    def _trials_left(self) -> float:
+    def _cost_left(self) -> float:
         """A guess: nodes that nothing hears yet will be heard as often as the swept ones were."""
         done, left = self.order[: self.settled.receivers], self.order[self.settled.receivers :]
         share = (self.settled.trials + 1) / (self.graph.reach[done].sum() + 1)
         heard = {edge.split("->")[0] for edge in self.settled.edges}
         certain = np.array([name in heard for name in self.graph.senders] + [True])[self.graph.owner[left]]
-        return float(self.graph.reach[left] @ np.where(certain, 1, share / 2))
+        return float((self.graph.reach * self._cost)[left] @ np.where(certain, 1, share / 2))
 
-    def _expect(self, trials: float) -> None:
-        self.advance(0, total=self.settled.trials - self._started_at + trials)
+    def _expect(self, left: float, each: float) -> None:
+        self._each = each
+        self.advance(0, total=self._spent + left)

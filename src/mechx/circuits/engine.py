@@ -8,16 +8,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mechx.circuits.ablation import Ablation
 from mechx.circuits.plan import Plan, Stage
 from mechx.core.attention import KEY, QUERY, VALUE, with_prefix
-from mechx.core.batching import variants_at_once, wide
+from mechx.core.batching import memory_budget, variants_at_once, wide
+from mechx.core.kernels import stack
 from mechx.core.network import Network, Point, Trace, prefix_of
 from mechx.tasks.batch import Batch
 
+RESIDENT_BUDGETS = 2.5
 ADDS_PER_SENDER = 4  # beyond this, one matrix product beats adding edge by edge
 
 
@@ -110,6 +113,12 @@ def bytes_per_token(network: Network) -> int:
     return 4 * engine_streams(network) * len(network.blocks) * network.config.hidden_size
 
 
+def residents(network: Network, batches: Sequence[Batch]) -> int:
+    """How many of the first batches may keep their engines. The others are rebuilt at each visit."""
+    held = np.cumsum([bytes_per_token(network) * batch.layout.total for batch in batches])
+    return max(1, int((held <= RESIDENT_BUDGETS * memory_budget(network.device)).sum()))
+
+
 class _Pass:
     def __init__(
         self,
@@ -191,13 +200,13 @@ class _Pass:
                 heads = [(receiver - first) % count for receiver in members]
                 vectors = attention.project(kind, inputs, heads, positions)
                 if prefix and kind != QUERY:
-                    vectors = with_prefix(vectors, _stack([prefix[kind - 1][head] for head in heads]))
+                    vectors = with_prefix(vectors, stack([prefix[kind - 1][head] for head in heads]))
                 self.new.known.update(zip(members, vectors.unbind(), strict=True))
         self.known.update(self.new.known)
         touched = list(range(count)) if attention.coupled else sorted({(r - first) % count for r in stale})
         for need, heads in _grouped(touched, [plan.need[stage.senders[head]] for head in touched]).items():
             qkv = [
-                _stack([self.known[first + kind * count + h] for h in heads]) for kind in (QUERY, KEY, VALUE)
+                stack([self.known[first + kind * count + h] for h in heads]) for kind in (QUERY, KEY, VALUE)
             ]
             z, tokens = attention.attend(qkv, heads, positions), engine.tokens[need]
             if attention.coupled:
@@ -205,7 +214,7 @@ class _Pass:
                     wide(attention.shares(z, heads)) - engine.ablated["head", layer][..., :tokens, :]
                 )
             else:
-                ablated = _stack([engine.ablated["z", layer][head, :, :tokens] for head in heads])
+                ablated = stack([engine.ablated["z", layer][head, :, :tokens] for head in heads])
                 differences = wide(attention.shares(z - ablated, heads))
             self.new.differences.update(
                 zip((stage.senders[h] for h in heads), differences.unbind(), strict=True)
@@ -219,12 +228,8 @@ def _grouped(items: Sequence[int], keys: Sequence[int]) -> dict[int, list[int]]:
     return groups
 
 
-def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(torch.broadcast_tensors(*tensors))
-
-
 def _split(heard: Sequence[Tensor] | Tensor, sizes: Iterable[int]) -> Iterable[Tensor]:
     if isinstance(heard, Tensor):
         return heard.split(list(sizes))
     rest = iter(heard)
-    return (_stack([next(rest) for _ in range(size)]) for size in sizes)
+    return (stack([next(rest) for _ in range(size)]) for size in sizes)

@@ -1,4 +1,4 @@
-"""Telling, without the whole vocabulary, that a trial's change in KL is far below a threshold."""
+"""KL without the whole vocabulary: enough to steer by, and to tell that a change is far below a threshold."""
 
 import torch
 from torch import Tensor
@@ -31,14 +31,22 @@ class Screen:
             -chance.log(),
             (chance < 1).to(weight),
         )
-        self.reference = (both[0][:, tokens[:-1]] + self.log_count).softmax(dim=-1)
+        self.log_reference = (both[0][:, tokens[:-1]] + self.log_count).log_softmax(dim=-1)
+        self.reference = self.log_reference.exp()
+
+    def kl(self, finals: Tensor) -> Tensor:
+        """For each variant, summed over pairs."""
+        return (self.reference * (self.log_reference - self._log_probabilities(finals))).sum(dim=(1, 2))
 
     def rises(self, finals: Tensor) -> tuple[Tensor, Tensor]:
         """From each variant to the next: the rise in KL summed over pairs, and a margin for it.
 
         The margin is all that the tokens drawn by chance could add, whatever their signs.
         """
-        log_present = (self.read(finals[:, : self.reads]) + self.log_count).log_softmax(dim=-1)
+        log_present = self._log_probabilities(finals)
         change, present = log_present[:-1] - log_present[1:], log_present.exp()
         mass = self.reference + torch.maximum(present[:-1], present[1:])
         return (self.reference * change).sum(dim=(1, 2)), (mass * change.abs()).sum(dim=1) @ self.by_chance
+
+    def _log_probabilities(self, finals: Tensor) -> Tensor:
+        return (self.read(finals[:, : self.reads]) + self.log_count).log_softmax(dim=-1)

@@ -1,6 +1,7 @@
 """From a score for every edge to a set of edges."""
 
 import heapq
+from bisect import bisect_right
 from typing import Literal
 
 import numpy as np
@@ -87,3 +88,13 @@ def _among_nodes(graph: Graph, scores: Scores, chosen: np.ndarray) -> Choice:
             neurons.setdefault(node, {})[int(neuron)] = scores.values[index]
     mask = graph.full & present[:-1] & present[graph.owner, None]
     return mask, np.broadcast_to(effects, mask.shape), neurons
+
+
+def fill(graph: Graph, merit: np.ndarray, count: int) -> np.ndarray:
+    """As many of the highest edges as leave at most `count` once those that dangle are dropped."""
+
+    def connected(taken: int) -> np.ndarray:
+        return graph.prune(top(merit, taken))
+
+    sizes = range(int((~np.isnan(merit)).sum()) + 1)
+    return connected(bisect_right(sizes, count, key=lambda taken: connected(taken).sum()) - 1)

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from mechx.circuits.ablation import Ablation
-from mechx.circuits.engine import Engine, State, bytes_per_token, engine_streams
+from mechx.circuits.engine import Engine, State, bytes_per_token, engine_streams, residents
 from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Plan, Stage, stages_of
 from mechx.circuits.screening import Screen, is_worth_screening
-from mechx.core.batching import MOST_VARIANTS, check_finite, memory_budget, variants_at_once
+from mechx.core.batching import MOST_VARIANTS, check_finite, variants_at_once
 from mechx.tasks.batch import Batch
 from mechx.tasks.metrics import Measure
 
-RESIDENT_BUDGETS = 2.5  # batches past this much memory are rebuilt at each visit
 WORTH_A_REBUILD = 24  # trials
 RESCREEN_AFTER = 0.25  # nats of movement in KL
 SLACK = 0.1  # an estimate within this share of the threshold, beyond its margin, is a close call
@@ -112,11 +111,9 @@ class Trials:
         self.screened = study.metric.is_kl and is_worth_screening(study.network)
         self._drift = 0.0
         self._losses: dict[int, float] = {}  # exact, by row of the benches' finals
-        room = RESIDENT_BUDGETS * memory_budget(study.model.device)
-        self.benches = []
-        for batch in ablation.batches(engine_streams(study.network)):
-            room -= bytes_per_token(study.network) * batch.layout.total
-            self.benches.append(Bench(self, batch, resident=room >= 0 or not self.benches))
+        batches = list(ablation.batches(engine_streams(study.network)))
+        room = residents(study.network, batches)
+        self.benches = [Bench(self, batch, resident=index < room) for index, batch in enumerate(batches)]
         self._frugal = study.model.device.type == "cpu" and self.benches[-1].resident
 
     def variants_at_once(self, need: int) -> int:

@@ -22,20 +22,40 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, differentiable."""
     if not _suits_onednn(x, weight, bias):
         return functional.linear(x, weight, bias)
-    if x.requires_grad and torch.is_grad_enabled():
+    if _is_recorded(x):
         return _FrozenLinear.apply(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def activated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`activation(linear(…))`, in one kernel where oneDNN has it."""
+    if type(activation).__name__ in TANH_GELUS and _suits_onednn(x, weight, bias) and not _is_recorded(x):
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "gelu", [], "tanh")
+    return activation(linear(x, weight, bias))
+
+
 def grouped_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """Each `x[i]` through `weights[i]`."""
-    if len(weights) == 1:
-        stacked = weights[0].mT[None]
-    elif weights[0].stride(-1) == 1:  # copy along the axis that is contiguous in memory
-        stacked = torch.stack(list(weights)).mT
+    if weights[0].stride(-1) == 1:  # copy along the axis that is contiguous in memory
+        stacked = stack(weights)
     else:
-        stacked = torch.stack([weight.mT for weight in weights])
-    return torch.bmm(x.flatten(1, -2), stacked).unflatten(1, x.shape[1:-1])
+        stacked = stack([weight.mT for weight in weights]).mT
+    if x[0].numel() * len(weights[0]) >= 4 * LEAST_MULTIPLIES and _suits_onednn(x[0], stacked[0], None):
+        return stack([linear(*pair) for pair in zip(x.unbind(), stacked.unbind(), strict=True)])
+    return torch.bmm(x.flatten(1, -2), stacked.mT).unflatten(1, x.shape[1:-1])
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack` that broadcasts, and does not copy a lone contiguous tensor."""
+    return (
+        tensors[0].contiguous()[None] if len(tensors) == 1 else torch.stack(torch.broadcast_tensors(*tensors))
+    )
+
+
+def _is_recorded(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -48,7 +68,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and x.numel() * len(weight) >= LEAST_MULTIPLIES
         and (weight.is_contiguous() or weight.T.is_contiguous())  # it has no fast kernel for other strides
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-        and not (torch.is_grad_enabled() and any(p is not None and p.requires_grad for p in (weight, bias)))
+        and not (_is_recorded(weight) or _is_recorded(bias))
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mechx.core.families import EXPERT_BLOCKS, Family
-from mechx.core.kernels import linear
+from mechx.core.kernels import activated_linear, linear
 
 
 def part(module: nn.Module, path: str) -> Any:
@@ -29,7 +29,7 @@ def step(block: nn.Module, path: str | None) -> Callable[[Tensor], Tensor]:
 
 
 class Projection:
-    """A linear map. One that is more than a matrix here (adapted, quantised, offloaded) is called as it is."""
+    """A linear map. One that is more than a matrix (adapted, quantised, offloaded) is called as it is."""
 
     def __init__(self, module: Any, home: torch.device) -> None:
         self.module, self.home = module, home
@@ -80,6 +80,8 @@ class Mlp:
         normed = self.norm(stream)
         if not self.width:
             return normed
+        if self.gate is None and self.up.plain:
+            return activated_linear(normed, self.up.weight, self.up.bias, self.activation)
         up = self.up(normed)
         if self.gate is None:
             return self.activation(up)
