@@ -24,7 +24,7 @@ CORPUS = [f"The {thing} is in {city}." for thing in ("tower", "zoo") for city in
 ON_A_TASK = {
     "acdc": {"threshold": 0.1, "granularity": "layer"},
     "eap": {"steps": 5},
-    "discover": {"edges": 10, "granularity": "layer"},
+    "discover": {"edges": 10, "steps": 20},
     "patch": {},
     "attribution_patch": {},
     "direct_attribution": {},

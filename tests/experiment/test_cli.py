@@ -40,9 +40,11 @@ def test_run_prints_the_evidence_and_show_and_draw_read_its_result(command):
 
 
 def test_circuit_is_tested_on_pairs_that_the_search_did_not_see(command, saved_model):
-    assert command("circuit MODEL mine/pairs.csv --edges 12 --held-out 0.25 --out found")[1] == 0
+    assert (
+        command("circuit MODEL mine/pairs.csv --edges 12 --held-out 0.25 --set steps=9 --out found")[1] == 0
+    )
     model, task = mechx.Model(saved_model), mechx.Task.from_file("mine/pairs.csv")
-    expected = mechx.assess(model, task[3:], mechx.discover(model, task[:3], edges=12))
+    expected = mechx.assess(model, task[3:], mechx.discover(model, task[:3], edges=12, steps=9))
     assert mechx.load("found/circuit.json") == expected and Path("found/explorer.html").exists()
 
 
