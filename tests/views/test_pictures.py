@@ -41,7 +41,7 @@ def test_drawing_has_layers_in_order_a_legend_and_a_caption(tmp_path):
     assert heights == sorted(heights) and len(set(heights)) > 10
     assert f"acdc on {MARKUP}: 34 of 32,491 edges." in shown
     assert {"query", "key", "value"} <= {text.strip() for text in shown}
-    assert any("KL 1.00 (full 0.00, no edges 4.00), 75%" in text for text in shown)
+    assert any("KL 1.000 (full 0.000, no edges 4.000), 75%" in text for text in shown)
 
 
 def test_dot_has_each_edge_with_its_input_and_effect(tmp_path):

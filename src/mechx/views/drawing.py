@@ -76,9 +76,8 @@ def to_dot(circuit: "Circuit") -> str:
         lines.append("{ rank=same;")
         for node in row:
             fill = NODE_COLOURS[layout.kind(node)]
-            lines.append(
-                f'  "{node}" [label="{layout.label(circuit, node)}", fillcolor="{fill}"{places.get(node, "")}];'
-            )
+            text = layout.label(circuit, node)
+            lines.append(f'  "{node}" [label="{text}", fillcolor="{fill}"{places.get(node, "")}];')
         lines.append("}")
     lines += [f'"{low[0]}" -> "{high[0]}" [style=invis, weight=0];' for low, high in pairwise(rows)]
     for edge in edges:
@@ -96,8 +95,8 @@ def _legend(circuit: "Circuit", edges: list[Edge], largest: float, scale: float)
 
     def key(text: str, colour: str, width: float) -> str:
         size = f'fixedsize="true" width="{22 * scale:.0f}" height="{max(1, round(width * scale))}"'
-        bar = f'<table border="0" cellspacing="0" cellpadding="0" bgcolor="{colour}" {size}><tr><td></td></tr></table>'
-        return f"<td>{bar}</td><td align='left'>{text}  </td>"
+        bar = f'<table border="0" cellspacing="0" cellpadding="0" bgcolor="{colour}" {size}>'
+        return f"<td>{bar}<tr><td></td></tr></table></td><td align='left'>{text}  </td>"
 
     inputs = {edge.input for edge in edges}
     colours = "".join(key(INPUT_NAMES[i], INPUT_COLOURS[i], 3) for i in INPUT_NAMES if i in inputs)

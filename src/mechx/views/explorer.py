@@ -28,7 +28,7 @@ class Explorer:
     circuit: "Circuit"
     compare: "Circuit | None" = None
     tokens: list[str] = field(default_factory=list)  # of the example
-    # By node: "promotes" and "suppresses" as [token, logit] pairs; "pattern", the last queries' attention in %.
+    # By node: "promotes" and "suppresses" as [token, logit]; "pattern", the last queries' attention in %.
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class Explorer:
         return page(title, render("explorer.html", data=data))
 
     def _edges(self, circuits: list["Circuit"]) -> list[dict[str, Any]]:
-        """Weakest first. Two circuits may be scored on different scales, so each is relative to its largest."""
+        """Weakest first. Two circuits may differ in scale, so each is relative to its own largest effect."""
         found: dict[str, dict[str, Any]] = {}
         for side, circuit in zip(("first", "second"), circuits, strict=False):
             largest = max(map(abs, circuit.edges.values()), default=0.0) or 1.0

@@ -96,6 +96,6 @@ def caption(circuit: "Circuit") -> list[str]:
     for metric, at in circuit.evidence["metrics"].items():
         gap = at["full"] - at["empty"]
         kept = f", {(at['circuit'] - at['empty']) / gap:.0%} of the way to the full model" if gap else ""
-        ends = f"full {at['full']:.2f}, no edges {at['empty']:.2f}"
-        sentences.append(f"{METRIC_NAMES.get(metric, metric)} {at['circuit']:.2f} ({ends}){kept}.")
+        ends = f"full {at['full']:.3f}, no edges {at['empty']:.3f}"
+        sentences.append(f"{METRIC_NAMES.get(metric, metric)} {at['circuit']:.3f} ({ends}){kept}.")
     return sentences
