@@ -63,7 +63,7 @@ class Builder:
                     self._save({**manifest, "parts": {**manifest["parts"], name: count}})
 
     def _plan(self, documents: Iterable[Document], first: bool) -> tuple[str, int]:
-        """Copy the corpus into shards, unless an earlier run has. Returns the part's name and its documents."""
+        """Copy the corpus into shards, unless an earlier run has. Gives the part's name and size."""
         digest, model = folders.Digest(), self.engine.model
         with TemporaryFile(dir=self.folder, prefix=".") as spool:  # a corpus may be readable only once
             numbered = (replace(d, number=n) for n, d in enumerate(digest.watch(documents)))
@@ -106,7 +106,7 @@ class Builder:
             return {**manifest, "first": str(manifest["first"]), "parts": dict(manifest["parts"])}
 
     def _save(self, manifest: dict[str, Any]) -> None:
-        files.write_json(self.folder / folders.MANIFEST, KIND, shards.FORMAT_VERSION, manifest)
+        folders.write_manifest(self.folder, KIND, shards.FORMAT_VERSION, manifest)
 
     def _announce(self, part: Sequence[Shard], missing: Sequence[Shard]) -> None:
         each = sum(a * b for a, b in ranks(self.engine.layers, self.settings["size"])) + 8

@@ -68,8 +68,8 @@ def as_record(item: object, where: str, columns: Columns = None) -> Record:
             found = {field: item[name] for field, name in names.items() if item.get(name) is not None}
             return _checked(found, where)
     raise MechxError(
-        f"{where} has the fields {', '.join(map(repr, item))}, and needs a value for text, prompt and answer, "
-        "messages or input_ids. Name yours with, for example, columns={'text': 'body'}."
+        f"{where} has the fields {', '.join(map(repr, item))}, and needs a value for text, prompt and "
+        "answer, messages or input_ids. Name yours with, for example, columns={'text': 'body'}."
     )
 
 

@@ -1,5 +1,6 @@
 """EK-FAC: each layer's Fisher matrix as a Kronecker basis with one fitted eigenvalue for each direction."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from torch import Tensor
 from mechx.core.batching import check_finite, memory_budget
 from mechx.core.kernels import linear
 from mechx.errors import MechxError, check_choice, check_count, check_number
-from mechx.training.examples import Example
+from mechx.training.examples import NO_LOSS, Example
 from mechx.training.gradients import Engine
 from mechx.training.matrices import Dense, Gradient
 
 Fisher = Literal["sampled", "empirical"]
 GRAM_BLOCK = 512
+RESOLUTION = 1e-6  # fp32 cannot tell apart directions below this share of the largest eigenvalue
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,9 @@ class Fit:
         check_choice("fisher", self.fisher, ("sampled", "empirical"))
         check_count("seed", self.seed, least=0)
 
-    @property
-    def sampling_seed(self) -> int | None:
-        return self.seed if self.fisher == "sampled" else None
+    def sampling_seed(self, draw: int) -> int | None:
+        """Each of the two passes has labels of its own, so that the second does not flatter the first."""
+        return 2 * self.seed + draw if self.fisher == "sampled" else None
 
     def order(self, count: int) -> Iterator[int]:
         return map(int, np.random.default_rng(self.seed).permutation(count))
@@ -58,7 +60,7 @@ class Fit:
             if tokens >= self.fit_tokens:
                 break
         if not sample:
-            raise MechxError("No example in the corpus has a loss. A text needs at least two tokens.")
+            raise MechxError(NO_LOSS)
         return sample
 
 
@@ -76,9 +78,9 @@ class Curvature:
         core = gradient.rotated(self.left, self.right).written_out() / (self.eigenvalues + self.damping)
         if self.left is None or self.right is None:
             return Dense(core)
-        if all(len(basis) == basis.shape[1] for basis in (self.left, self.right)):
+        if len(self.right) == self.right.shape[1]:
             return Dense(core).rotated(self.left.T, self.right.T)
-        # A basis from few tokens spans only what they reach. Everywhere else the eigenvalue is zero.
+        # A basis from few tokens spans only their inputs. Everywhere else the eigenvalue is zero.
         known = Dense(core * self.eigenvalues).rotated(self.left.T, self.right.T).matrices
         return Dense((gradient.written_out() - known) / self.damping)
 
@@ -88,30 +90,35 @@ def fit_ekfac(
 ) -> list[Curvature]:
     """Two passes over the sample: one for the bases, one for the eigenvalues."""
     _check_memory(engine, sum(map(len, sample)))
-    moments = [(_Moment(), _Moment()) if layer.module else () for layer in engine.layers]
-    for batch in engine.run(sample, fit.sampling_seed):
-        for pair, gradient in zip(moments, batch, strict=True):
-            for moment, rows in zip(pair, gradient.sides() if pair else (), strict=True):
-                moment.add(rows)
+    moments = {layer: (_Moment(), _Moment()) for layer in engine.layers if layer.module}
+    for batch in engine.run(sample, fit.sampling_seed(0)):
+        for layer, gradient in zip(engine.layers, batch, strict=True):
+            if layer in moments:
+                for moment, rows in zip(moments[layer], gradient.sides(), strict=True):
+                    moment.add(rows)
         advance(sum(len(sample[row]) for row in batch.rows), "covariances")
-    bases: list[tuple[Tensor | None, Tensor | None]] = []
-    for pair in moments:
-        bases.append((pair[0].take_basis(), pair[1].take_basis()) if pair else (None, None))
+    curvatures, unresolved = [], []
+    for layer in engine.layers:
+        left, right, count = None, None, 0
+        if layer in moments:
+            outputs, inputs = moments.pop(layer)
+            (left, count), (right, _) = outputs.basis(complete=True), inputs.basis(complete=False)
+        shape = (layer.shape[0], layer.shape[1] if right is None else len(right))
+        zeros = torch.zeros(shape, dtype=engine.dtype, device=layer.device)
+        curvatures.append(Curvature(left, right, zeros, zeros.new_ones(())))
+        unresolved.append(count)
         advance(0, "eigenvectors")
-    squares: list[Tensor] = []
-    for batch in engine.run(sample, fit.sampling_seed):
-        for place, (layer, sides, gradient) in enumerate(zip(engine.layers, bases, batch, strict=True)):
-            for rows, block in gradient.rotated(*sides).blocks():
-                if place == len(squares):
-                    height = layer.shape[0] if sides[0] is None else len(sides[0])
-                    squares.append(block.new_zeros(height, block.shape[2]))
-                squares[place][rows] += block.square().sum(0)
+    for batch in engine.run(sample, fit.sampling_seed(1)):
+        for curvature, gradient in zip(curvatures, batch, strict=True):
+            for block_rows, block in gradient.rotated(curvature.left, curvature.right).blocks():
+                curvature.eigenvalues[block_rows] += block.square().sum(0)
         advance(sum(len(sample[row]) for row in batch.rows), "eigenvalues")
-    curvatures = []
-    for layer, sides, total in zip(engine.layers, bases, squares, strict=True):
-        eigenvalues = total.div_(len(sample))
-        mean = eigenvalues.sum() / (layer.shape[0] * layer.shape[1])
-        curvatures.append(Curvature(*sides, eigenvalues, fit.damping * torch.where(mean > 0, mean, 1)))
+    for layer, curvature, count in zip(engine.layers, curvatures, unresolved, strict=True):
+        eigenvalues = curvature.eigenvalues.div_(len(sample))
+        # Output directions that the first pass never met come in no particular basis, so they share one value.
+        eigenvalues[:count] = eigenvalues[:count].mean(0)
+        mean = eigenvalues.sum() / math.prod(layer.shape)
+        curvature.damping.copy_(fit.damping * torch.where(mean > 0, mean, 1))
     return curvatures
 
 
@@ -137,31 +144,39 @@ class _Moment:
                 end = start + GRAM_BLOCK
                 self.total[start:end, :end] += linear(columns[start:end], columns[:end])
 
-    def take_basis(self) -> Tensor:
-        total, rows, self.total, self.rows = self.total, self.rows, None, []
-        if total is not None:
-            return _eigenvectors(total).contiguous()
-        span, coordinates = torch.linalg.qr(torch.cat(rows).T)
-        return linear(_eigenvectors(linear(coordinates, coordinates)), span)
+    def basis(self, complete: bool) -> tuple[Tensor, int]:
+        """Eigenvectors as rows, weakest first, and how many have no eigenvalue to speak of.
+
+        Unless `complete`, directions that no row reaches may be left out.
+        """
+        if self.total is not None:
+            return _eigenvectors(self.total)
+        rows = torch.cat(self.rows)
+        span, triangle = torch.linalg.qr(rows.T, mode="complete" if complete else "reduced")
+        vectors, count = _eigenvectors(linear(triangle[: len(rows)], triangle[: len(rows)]))
+        reached, beyond = span.T[: len(rows)], span.T[len(rows) :]
+        return torch.cat([beyond, linear(vectors, reached.T)]), len(beyond) + count
 
 
-def _eigenvectors(lower: Tensor) -> Tensor:
+def _eigenvectors(lower: Tensor) -> tuple[Tensor, int]:
     check_finite(lower, "the covariances of EK-FAC")
     scaled = lower / lower.diagonal().max().clamp(min=torch.finfo(lower.dtype).tiny)
     try:
-        return torch.linalg.eigh(scaled).eigenvectors.T
+        values, vectors = torch.linalg.eigh(scaled)
     except torch.linalg.LinAlgError:  # fp32 may not converge on many equal eigenvalues
-        return torch.linalg.eigh(scaled.double()).eigenvectors.T.to(lower.dtype)
+        values, vectors = torch.linalg.eigh(scaled.double())
+    return vectors.T.to(lower.dtype).contiguous(), int((values <= RESOLUTION * values[-1]).sum())
 
 
 def _check_memory(engine: Engine, tokens: int) -> None:
     needs = Counter[torch.device]()
     for layer in engine.layers:
-        bases = sum(side * min(side, tokens) for side in layer.shape) if layer.module else 0
-        needs[layer.device] += 4 * (bases + 3 * layer.shape[0] * layer.shape[1])
+        outputs, inputs = layer.shape
+        bases = outputs**2 + inputs * min(inputs, tokens) if layer.module else 0
+        needs[layer.device] += 4 * (bases + 3 * outputs * inputs)
     for device, need in needs.items():
-        if need > free_bytes(device):
+        if need > (free := free_bytes(device)):
             raise MechxError(
-                f"EK-FAC needs {need / 1e9:,.1f} GB on {device}, which has {free_bytes(device) / 1e9:,.1f} GB free. "
+                f"EK-FAC needs {need / 1e9:,.1f} GB on {device}, which has {free / 1e9:,.1f} GB free. "
                 "Choose fewer parameters, such as parameters='*.layers.10.mlp', or build a GradientIndex."
             )

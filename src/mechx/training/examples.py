@@ -1,7 +1,8 @@
 """Records as token ids with the labels that their loss is taken on. Long texts become chunks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mechx.training.corpus import Document, Record, text_of
 
 CHUNK_TOKENS = 2048  # unless the model reads fewer
 UNSCORED = -100
+NO_LOSS = "No example in the corpus has a loss. A text needs at least two tokens."
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Example:
     # What each output should predict, or UNSCORED: the next token at each position of a causal model,
     # the class for a classifier, or the answer's tokens for an encoder-decoder.
     labels: np.ndarray
-    answer_length: int = field(default=0)  # the decoder's positions, in an encoder-decoder
+    answer_length: int = 0  # the decoder's positions, in an encoder-decoder
 
     def __len__(self) -> int:
         return len(self.ids) + self.answer_length
@@ -124,7 +126,7 @@ def _pieces(model: Model, ids: np.ndarray, text: str | None, specials: bool = Tr
         return model.tokens(ids.tolist())
     cuts = np.maximum.accumulate([0, *ends])
     cuts[1:][cuts[1:] == cuts[-1]] = len(text)
-    return [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [text[start:end] for start, end in pairwise(cuts)]
 
 
 def _tokenise(model: Model, text: str, specials: bool = True) -> tuple[list[int], list[int]]:
@@ -199,7 +201,7 @@ def _chunks(model: Model, document: Document, limit: int) -> Iterator[Document]:
         raise MechxError(
             f"{document.source} cannot be cut into chunks of {limit} tokens. Raise chunk_tokens."
         )
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         piece = {**record, **{name: record[name][start:end] for name in fields}}
         yield replace(document, record=piece, span=(offset + start, offset + end))
 
@@ -210,7 +212,7 @@ def _cuts(model: Model, text: str, limit: int) -> list[int]:
     room = max(1, limit - model.tokenizer.num_special_tokens_to_add())
     cuts, taken = [0], 0
     while len(ends) - taken > room:
-        near = range(taken + room, taken + room * 3 // 4, -1)
+        near = range(taken + room, taken + room // 2, -1)
         between_words = (n for n in near if text[ends[n - 1] : ends[n - 1] + 1].isspace())
         between_characters = (n for n in near if ends[n] > ends[n - 1])
         taken = next(between_words, None) or next(between_characters, taken + room)

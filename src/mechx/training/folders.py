@@ -70,6 +70,17 @@ def lock(folder: Path, name: str) -> FileLock:
     return FileLock(folder / "locks" / name)
 
 
+def sweep(path: Path) -> None:
+    """Remove what killed writers of this file left behind. Call under the file's lock."""
+    for abandoned in path.parent.glob(f".{path.name}.*.part"):
+        abandoned.unlink()
+
+
+def write_manifest(folder: Path, kind: str, version: int, body: dict[str, Any]) -> None:
+    sweep(folder / MANIFEST)
+    files.write_json(folder / MANIFEST, kind, version, body)
+
+
 def read_manifest(folder: Path, kind: str, newest: int) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.exists():

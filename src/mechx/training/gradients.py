@@ -51,6 +51,7 @@ class Engine:
         if batch_size is not None:
             check_count("batch_size", batch_size)
         self.model, self.layers = model, choose_layers(model, parameters)
+        self.dtype = torch.promote_types(model.dtype, torch.float32)  # of the gradients that it gives
         # Autograd sums a parameter's gradient over the batch, so those that it supplies need batches of one.
         alone = not can_pad(model) or any(layer.module is None for layer in self.layers)
         self.batch_size = 1 if alone else batch_size
@@ -78,7 +79,7 @@ class Engine:
         edges: dict[nn.Module, Any] = {}
 
         def tap(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            # The model may go on to change the output in place. A leaf forbids that, and a view loses its edge.
+            # The model may change the output in place, which a leaf forbids and a view would hide from us.
             if not output.requires_grad or output._is_view():
                 output = output.requires_grad_().clone() if output.is_leaf else output.clone()
             inputs[module], edges[module] = args[0].detach(), get_gradient_edge(output)

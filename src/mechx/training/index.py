@@ -85,7 +85,7 @@ class GradientIndex:
         return cls(model, path, batch_size=batch_size)
 
     def append(self, corpus: Corpus, *, columns: Columns = None, progress: bool = True) -> "GradientIndex":
-        """Add a corpus, under the curvature of the first. One that the index already holds is not added again."""
+        """Add a corpus, under the curvature of the first. The same corpus is never added twice."""
         builder = Builder(self.engine, self.path, identify(self.model), self.settings, progress)
         builder.add(read_corpus(corpus, columns), False)
         self._read_parts()

@@ -50,15 +50,17 @@ class Projection:
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], engine: Engine) -> "Projection":
-        dtype = torch.promote_types(engine.model.dtype, torch.float32)
         roles = ("left", "right", "gains")
         return cls(
-            *([tensors[f"{x.name}/{role}"].to(x.device, dtype) for x in engine.layers] for role in roles)
+            *(
+                [tensors[f"{x.name}/{role}"].to(x.device, engine.dtype) for x in engine.layers]
+                for role in roles
+            )
         )
 
 
 def ranks(layers: Sequence[Layer], size: int) -> list[tuple[int, int]]:
-    """Directions on each side of each layer. Layers share `size` evenly; small ones pass on what they leave."""
+    """Directions on each side of each layer. Layers share `size` evenly, as far as they can use it."""
     if size < len(layers):
         raise MechxError(f"size={size} is less than one value for each of {len(layers)} layers. Raise it.")
     found = {}
@@ -76,15 +78,19 @@ def fit_projection(
 ) -> Projection:
     """Two passes, as in a randomised eigensolver, so that no covariance is ever held at full width."""
     kept, generator = ranks(engine.layers, size), torch.Generator().manual_seed(fit.seed)
-    dtype = torch.promote_types(engine.model.dtype, torch.float32)
     bases = [
-        torch.randn(min(width, OVERSAMPLING * rank), width, generator=generator).to(layer.device, dtype)
+        torch.randn(min(width, OVERSAMPLING * rank), width, generator=generator).to(
+            layer.device, engine.dtype
+        )
         for layer, pair in zip(engine.layers, kept, strict=True)
         for width, rank in zip(layer.shape, pair, strict=True)
     ]
-    for _ in range(2):
+    for draw in range(2):
         bases = [torch.linalg.qr(basis.T).Q.T.contiguous() for basis in bases]
-        tried, (bases, squares) = bases, _apply_moments(engine, sample, bases, fit, advance)
+        tried, (bases, squares) = (
+            bases,
+            _apply_moments(engine, sample, bases, fit.sampling_seed(draw), advance),
+        )
     sides = map(_leading, tried, bases, (rank for pair in kept for rank in pair))
     lefts, rights, gains = [], [], []
     for layer, square in zip(engine.layers, squares, strict=True):
@@ -97,13 +103,17 @@ def fit_projection(
 
 
 def _apply_moments(
-    engine: Engine, sample: Sequence[Example], bases: list[Tensor], fit: Fit, advance: Callable[..., None]
+    engine: Engine,
+    sample: Sequence[Example],
+    bases: list[Tensor],
+    seed: int | None,
+    advance: Callable[..., None],
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each side's basis times its second moment over that moment's trace, and each layer's Σ |G|²."""
     images = [torch.zeros_like(basis) for basis in bases]
     traces = [basis.new_zeros(()) for basis in bases]
     squares = [basis.new_zeros(()) for basis in bases[::2]]
-    for batch in engine.run(sample, fit.sampling_seed):
+    for batch in engine.run(sample, seed):
         for place, gradient in enumerate(batch):
             squares[place] += gradient.square_norms().sum()
             for side, rows in enumerate(gradient.sides(), 2 * place):

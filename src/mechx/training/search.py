@@ -138,7 +138,7 @@ def _build(
             (folder / "tantivy").mkdir()
             _write(digest.watch(documents), folder / "tantivy", words, progress)
             manifest = {"corpus": str(digest), "documents": digest.count}
-            files.write_json(folder / folders.MANIFEST, KIND, FORMAT_VERSION, manifest)
+            folders.write_manifest(folder, KIND, FORMAT_VERSION, manifest)
     return TextIndex(folder)
 
 

@@ -16,7 +16,7 @@ from mechx import files
 from mechx.errors import MechxError
 from mechx.training import folders
 from mechx.training.corpus import Document
-from mechx.training.examples import Example
+from mechx.training.examples import NO_LOSS, Example
 
 PLAN, PLAN_KIND, FORMAT_VERSION = "plan.json", "gradient-index-part", 1
 SHARD_EXAMPLES = 2048  # at most; shards are otherwise cut by their tokens
@@ -95,15 +95,14 @@ def quantise(vectors: Tensor) -> tuple[Tensor, Tensor]:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """Call under the file's lock."""
-    for abandoned in path.parent.glob(f".{path.name}.*.part"):
-        abandoned.unlink()
+    folders.sweep(path)
     with files.replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def write_part(part: Path, examples: Iterable[Example], shard_tokens: int) -> None:
     """Lay out a corpus as shards that have no vectors yet. Call under the index's lock."""
-    scratch, plan = part.with_name(".planning"), []
+    scratch, plan, has_loss = part.with_name(".planning"), [], False
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
@@ -114,6 +113,9 @@ def write_part(part: Path, examples: Iterable[Example], shard_tokens: int) -> No
                 file.flush()
                 os.fsync(file.fileno())
             plan.append([len(group), sum(map(len, group)), zlib.crc32(content)])
+            has_loss = has_loss or any(example.has_loss for example in group)
+        if not has_loss:
+            raise MechxError(NO_LOSS)
         files.write_json(scratch / PLAN, PLAN_KIND, FORMAT_VERSION, {"shards": plan})
         scratch.rename(part)
     finally:
