@@ -16,6 +16,6 @@ steps:
       - attention
       - attention_rollout
       - attention_flow
-    budget: 128
+    calls_per_unit: 10
     seed: 0
     save: [json, csv, html, svg]

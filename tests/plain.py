@@ -1,4 +1,4 @@
-"""What the plain transformers model gives for one text, and brute-force Shapley values: the tests' oracles."""
+"""Oracles: what the plain transformers model gives for one text, and brute-force Shapley values."""
 
 from itertools import combinations
 from math import comb

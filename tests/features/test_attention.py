@@ -106,7 +106,7 @@ def test_no_attention_reaches_later_tokens():
 
 
 def test_what_is_too_long_or_unknown_is_refused():
-    with pytest.raises(MechxError, match="over 1,001 tokens.*attention_rollout"):
+    with pytest.raises(MechxError, match=r"over 1,001 tokens.*attention_rollout"):
         mechx.attention_flow(pretrained("gpt2"), " word" * 1000, target=" a word")
     with pytest.raises(MechxError, match="20,000 tokens take 22 GB"):
         mechx.attention(tiny_model("llama", max_position_embeddings=2**15), " Mary" * 20_000, target=" at")

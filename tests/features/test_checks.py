@@ -11,6 +11,7 @@ from tiny import pretrained, tiny_model
 
 import mechx
 from mechx import MechxError
+from mechx.features.self_report import listed_words
 
 WORTH = {"a": 1.0, "b": 4.0, "c": -2.0, "d": 3.0}
 TEXT = "This movie was not bad at all"
@@ -144,6 +145,19 @@ def test_the_worked_experiment_runs_on_a_users_file(tmp_path):
     mechx.run_experiment(config, tmp_path / "out", changes={"comparison.data": str(file)})
     table = mechx.load(tmp_path / "out/comparison.json")
     assert table.accuracy == pytest.approx(2 / 3) and table.values[0, 0] > 0
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'The 2 words were "Awful" and **food**.',
+        "The words are:\n1. awful\n2. food",
+        "awful,food",
+        "Awful food.",
+    ],
+)
+def test_only_the_listed_words_of_a_reply_count(reply):
+    assert listed_words(reply) == ["awful", "food"]
 
 
 def test_a_chat_models_own_words_are_removed_and_measured():

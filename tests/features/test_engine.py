@@ -13,14 +13,16 @@ import mechx
 from mechx import MechxError
 from mechx.features import prefixes
 from mechx.features.datasets import METHODS
+from mechx.features.tail import tail_layers
 
-WORDS = "This movie was not bad".split()
+WORDS = ["This", "movie", "was", "not", "bad"]
 TEXT = " ".join(WORDS)
 
 
 @pytest.mark.parametrize("family", [*DECODERS, *ENCODERS, "t5"])
 def test_exact_shapley_equals_brute_force_on_every_family(family, monkeypatch):
     monkeypatch.setattr(prefixes, "CPU_PACK", 12)  # so that the cache carries prefixes between packs
+    monkeypatch.setattr(prefixes, "LEAST_FOR_TAIL", 0)
     model = tiny_model(family)
     ending = " [MASK]" if model.kind == "masked" else ""
     target, foil = {"classifier": ([1], [0]), "masked": ([300], [301])}.get(
@@ -37,6 +39,15 @@ def test_exact_shapley_equals_brute_force_on_every_family(family, monkeypatch):
         scores = mechx.shap(model, " ".join(WORDS[:4]) + ending, **given, batch_size=batch_size)
         assert scores.values == pytest.approx(expected, abs=2e-5)
         assert scores.exact and not scores.errors.any()
+
+
+def test_the_last_layer_runs_only_where_it_is_read():
+    model = tiny_model("distilbert-classifier")
+    before, last = snapshot(model), model.hf.distilbert.transformer.layer[-1]
+    with torch.inference_mode(), model.session():
+        found = tail_layers(model)
+    assert set(found) == {last.attention.q_lin, last.attention.out_lin, last.ffn.lin1, last.ffn.lin2}
+    assert snapshot(model) == before
 
 
 def test_shared_prefixes_are_run_once():

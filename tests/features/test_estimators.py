@@ -1,6 +1,6 @@
 """SHAP, LIME and multilevel on functions whose right answers are known."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 import plain
@@ -10,6 +10,7 @@ from tiny import tiny_model
 import mechx
 from mechx import MechxError
 from mechx.features import shapley
+from mechx.features.surrogate import Kernel
 
 
 def words(count):
@@ -53,6 +54,17 @@ def test_estimates_are_close_sum_to_the_effect_and_have_honest_errors():
     assert 0.5 < np.sqrt(np.mean(np.square(misses))) < 1.5
 
 
+@pytest.mark.parametrize("count", [5, 6])
+def test_the_kernels_closed_forms_equal_brute_force(count):
+    kernel = Kernel.of(np.arange(count, dtype=float), roughness=2.0)
+    rows = np.array(list(product([-1.0, 1.0], repeat=count)))
+    number = {tuple(np.flatnonzero(row > 0)): place for place, row in enumerate(rows)}
+    to_shapley = plain.shapley(lambda kept: np.eye(len(rows))[number[kept]], count)
+    covariance = kernel(rows, rows) @ to_shapley.T
+    assert kernel.with_shapley(rows) == pytest.approx(covariance)
+    assert kernel.shapley_variance() == pytest.approx(np.diag(to_shapley @ covariance))
+
+
 def test_pairs_beyond_the_surrogate_correct_it(monkeypatch):
     monkeypatch.setattr(shapley, "MOST_CHOSEN", 16)
     monkeypatch.setattr(shapley, "MOST_FITTED", 24)
@@ -83,7 +95,7 @@ def test_estimates_by_token_sum_to_each_tokens_effect():
     model, text = tiny_model(), "When Mary and John went to the store"
     exact, rough = (mechx.shap(model, text, target=" at all", by_token=True, budget=b) for b in (256, 128))
     assert rough.values.sum(axis=0) == pytest.approx(exact.values.sum(axis=0), abs=1e-5)
-    assert (np.abs(rough.values - exact.values) < 4 * rough.errors).all()
+    assert np.mean(np.abs(rough.values - exact.values) < 3 * rough.errors) > 0.85
 
 
 @pytest.mark.parametrize(

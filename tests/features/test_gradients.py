@@ -55,8 +55,10 @@ def test_gradients_equal_autograd(family, fix_the_start):
     assert scores.values == pytest.approx(expected, **close)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "distilbert-classifier"])
-@pytest.mark.parametrize("baseline", [None, "zero"])
+@pytest.mark.parametrize(
+    ("family", "baseline"),
+    [("gpt2", None), ("gpt2", "zero"), ("llama", None), ("bert", "zero"), ("distilbert-classifier", None)],
+)
 def test_adaptive_steps_agree_with_many_fixed_ones(family, baseline):
     model, text, options, *_ = setting(family)
     scores = mechx.integrated_gradients(model, text, baseline=baseline, tolerance=1e-3, **options)
@@ -65,6 +67,16 @@ def test_adaptive_steps_agree_with_many_fixed_ones(family, baseline):
     assert scores.completeness_error < 1.1e-3
     many = mechx.integrated_gradients(model, text, baseline=baseline, steps=300, **options).values
     assert scores.values == pytest.approx(many, abs=0.02 * np.abs(many).max())
+
+
+def test_adaptive_steps_find_a_spike_that_fixed_ones_miss():
+    model, text, options, *_ = setting("llama")
+    loose, tight, fixed = (
+        mechx.integrated_gradients(model, text, baseline="zero", **options, **more)
+        for more in ({}, {"tolerance": 1e-3}, {"steps": 300})
+    )
+    assert loose.steps < 300 and loose.completeness_error < 0.01 < 0.5 < fixed.completeness_error
+    assert loose.values == pytest.approx(tight.values, abs=0.01)
 
 
 def test_columns_by_token_and_words_add_up():

@@ -19,6 +19,7 @@ USUAL: tuple[Method, ...] = (
     "shap", "lime", "occlusion", "integrated_gradients", "gradient_x_input", "saliency",
     "attention", "attention_rollout",
 )  # fmt: skip
+LEAST_BUDGET, POINTS, RANDOM_ORDERS = 128, 10, 4
 
 
 def compare_methods(
@@ -27,7 +28,7 @@ def compare_methods(
     *,
     methods: Sequence[Method] = USUAL,
     units: Units = "word",
-    budget: int = 512,
+    calls_per_unit: int = 10,
     use_labels: bool = False,
     max_new_tokens: int = 32,
     seed: int = 0,
@@ -36,9 +37,9 @@ def compare_methods(
     """For each method, its mean deletion and insertion gain over random, and its agreement with the first.
 
     The target is the model's own answer, or with `use_labels` the row's label. A two-class classifier gets
-    the other class as its foil. `budget` goes to shap and lime. `.most_faithful` has the highest sum of
-    gains, `.lead` and `.lead_error` are its margin over the next, `.agreement` holds every pair's mean
-    Spearman correlation of magnitudes, and `.accuracy` is how often a classifier gives the file's label.
+    the other class as its foil. `calls_per_unit` sets the budget of shap and lime. `.most_faithful` has the
+    highest sum of gains, `.lead` and `.lead_error` are its margin over the next, `.agreement` holds every
+    pair's mean Spearman correlation of magnitudes, and `.accuracy` is how often a classifier gives the label.
     """
     if (
         isinstance(methods, str)
@@ -50,21 +51,17 @@ def compare_methods(
     if not isinstance(model, Model):
         raise MechxError(f"compare_methods needs a mechx.Model; got {type(model).__name__}.")
     takes = {name: options_of(name) for name in methods}
+    check_count("calls_per_unit", calls_per_unit, least=3)
     check_count("max_new_tokens", max_new_tokens)
     examples, right = read_examples(data, use_labels), []
 
     def job(example: Example) -> Steps[tuple[np.ndarray, np.ndarray]]:
         prompt = Prompt.divide(model.tokenizer, example.text, units, (), None)
         model.check_length(len(prompt.ids), "The text")
-        options: dict[str, Any] = {"units": units, "budget": budget, "seed": seed, "target": example.label}
-        if model.kind == "classifier" or not use_labels:
-            own = (yield from choose_target(Runner(model), prompt, None, None, max_new_tokens)).answer
-            options["target"] = list(own)
-        if model.kind == "classifier":
-            label = own[0] if example.label is None else label_number(model, example.label)
-            right.extend([] if example.label is None else [label == own[0]])
-            options["target"] = label if use_labels else own[0]
-            options["foil"] = 1 - options["target"] if model.config.num_labels == 2 else None
+        target, foil, agrees = yield from _settle(model, prompt, example.label, use_labels, max_new_tokens)
+        right.extend([] if agrees is None else [agrees])
+        budget = max(LEAST_BUDGET, calls_per_unit * len(prompt))
+        options = {"target": target, "foil": foil, "units": units, "budget": budget, "seed": seed}
         results = []
         for name in methods:
             chosen = {key: value for key, value in options.items() if key in takes[name]}
@@ -73,7 +70,9 @@ def compare_methods(
             )
         together, gains = side_by_side(results), []
         for curve in (deletion_curve, insertion_curve):
-            found = yield from steps_of(curve)(model, together, random_orders=4, seed=seed, progress=False)
+            found = yield from steps_of(curve)(
+                model, together, points=POINTS, random_orders=RANDOM_ORDERS, seed=seed, progress=False
+            )
             gains.append(list(found.gains.values()))
         alike = (
             agreement(results, by="magnitude").values if len(prompt) > 1 else np.eye(len(methods)) * np.nan
@@ -91,7 +90,12 @@ def compare_methods(
         list(methods),
         "compare_methods",
         model.name,
-        {"units": units, "budget": budget, "use_labels": use_labels, "max_new_tokens": max_new_tokens},
+        {
+            "units": units,
+            "calls_per_unit": calls_per_unit,
+            "use_labels": use_labels,
+            "max_new_tokens": max_new_tokens,
+        },
         seed,
         axes=[["deletion gain", "insertion gain", f"agreement with {methods[0]}"]],
         cell="{}: {}",
@@ -105,6 +109,26 @@ def compare_methods(
             "texts": len(examples),
             **({"accuracy": float(np.mean(right))} if right else {}),
         },
+    )
+
+
+def _settle(
+    model: Model, prompt: Prompt, label: Any, use_label: bool, max_new_tokens: int
+) -> Steps[tuple[Any, int | None, bool | None]]:
+    """The target and foil that every method explains, and whether a classifier gives the label."""
+    classifies = model.kind == "classifier"
+    if classifies and label is not None:
+        label = label_number(model, label)
+    elif use_label:
+        return label, None, None
+    own = (yield from choose_target(Runner(model), prompt, None, None, max_new_tokens)).answer
+    if not classifies:
+        return list(own), None, None
+    target = label if use_label else own[0]
+    return (
+        target,
+        1 - target if model.config.num_labels == 2 else None,
+        None if label is None else label == own[0],
     )
 
 

@@ -19,7 +19,7 @@ from mechx.features.multilevel import multilevel
 from mechx.features.occlusion import occlusion
 from mechx.features.prompt import Text
 from mechx.features.shapley import shap
-from mechx.features.steps import Steps, T, steps_of, together
+from mechx.features.steps import Steps, T, about, steps_of, together
 from mechx.files import PathLike
 from mechx.progress import progress_bar
 from mechx.tables import read_table
@@ -64,6 +64,9 @@ def for_each(
     examples: list[Example], job: Callable[[Example], Steps[T]], title: str, progress: bool
 ) -> list[T]:
     """Each example's result. Neighbours share their batches."""
+    for example in examples:  # a method checks its input before it asks for the model
+        with about(example.where):
+            next(job(example), None)
     results: list[T] = []
     with progress_bar(title, len(examples), progress) as advance:
         while waiting := examples[len(results) : len(results) + TEXTS_AT_ONCE]:

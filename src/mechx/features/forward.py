@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mechx.core.batching import batches, check_finite, pad, wide
 from mechx.core.hooks import hooked
 from mechx.core.model import Model
 from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
+from mechx.features.tail import only_at
 from mechx.progress import progress_bar
 
 Inputs = dict[str, Any]
+Places = Sequence[tuple[int, int]]  # (row, position)
 
 
 class Query(NamedTuple):
@@ -59,27 +61,29 @@ def padded(model: Model, queries: Sequence[Query]) -> Inputs:
     return inputs | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
 
 
-def logits_at(model: Model, inputs: Inputs, places: Sequence[tuple[int, int]]) -> Tensor:
-    """[place, vocabulary or class] at (row, position) pairs. No other position is unembedded."""
+def logits_at(model: Model, inputs: Inputs, places: Places, tail: Sequence[nn.Module] = ()) -> Tensor:
+    """[place, vocabulary or class]. No other position is unembedded, or goes through the `tail` layers."""
     rows, positions = torch.tensor(places).T
-    if model.kind == "classifier":
-        return wide(model.hf(**inputs).logits[rows])
     narrowed = []
 
     def narrow(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         narrowed.append(True)
         return (args[0][rows, positions][None], *args[1:])
 
-    head = model.hf.get_output_embeddings()
-    with hooked(before={} if head is None else {head: narrow}):
+    head = None if model.kind == "classifier" else model.hf.get_output_embeddings()
+    with hooked(before={} if head is None else {head: narrow}, instead=only_at(tail, rows, positions)):
         logits = model.hf(**inputs).logits
+    if model.kind == "classifier":
+        return wide(logits[rows])
     return wide(logits[0] if narrowed else logits[rows, positions])  # a few heads bypass their module
 
 
-def read(model: Model, inputs: Inputs, places: Sequence[tuple[int, int]], picks: list[int]) -> Tensor:
+def read(
+    model: Model, inputs: Inputs, places: Places, picks: list[int], tail: Sequence[nn.Module] = ()
+) -> Tensor:
     """The log-probability of each pick at its place."""
     distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    logits = logits_at(model, inputs, list(distinct))
+    logits = logits_at(model, inputs, list(distinct), tail)
     problem = getattr(model.config, "problem_type", None) if model.kind == "classifier" else None
     if problem == "multi_label_classification":
         logits = torch.nn.functional.logsigmoid(logits)
@@ -88,11 +92,16 @@ def read(model: Model, inputs: Inputs, places: Sequence[tuple[int, int]], picks:
     return logits[[distinct[place] for place in places], picks]
 
 
-def read_padded(model: Model, queries: Sequence[Query], adapt: Callable[[Inputs], Inputs] = dict) -> Tensor:
+def read_padded(
+    model: Model,
+    queries: Sequence[Query],
+    adapt: Callable[[Inputs], Inputs] = dict,
+    tail: Sequence[nn.Module] = (),
+) -> Tensor:
     """The reads of all the queries, end to end, from one padded batch."""
     places = [(row, position) for row, query in enumerate(queries) for position in query.positions]
     picks = [pick for query in queries for pick in query.picks]
-    return read(model, adapt(padded(model, queries)), places, picks)
+    return read(model, adapt(padded(model, queries)), places, picks, tail)
 
 
 def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, np.ndarray]:

@@ -1,7 +1,6 @@
 """Saliency, gradient × input and integrated gradients, all at the token embeddings."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,9 +15,10 @@ from mechx.features.prompt import Text, Units
 from mechx.features.steps import Request, Runner, Steps, method
 from mechx.features.targets import Answer
 
-FIRST_PANELS = 4
+FIRST_PANELS = 2
+SIMPSON = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) / 12  # on five points, and on three of them
 MOST_STEPS = 4096
-NARROWEST_PANEL = 2**-22  # of its distance from the baseline; float32 cannot tell nearer points apart
+NARROWEST_PANEL = 2**-20  # of its distance from the baseline; float32 cannot tell nearer points apart
 
 
 @method
@@ -169,37 +169,32 @@ def _gauss_legendre(case: Case, baseline: int | None, steps: int) -> Steps[tuple
 
 
 def _adaptive(case: Case, baseline: int | None, tolerance: float) -> Steps[tuple[np.ndarray, ...]]:
-    """Simpson's rule on panels that are halved until each one's sum matches its own change in value.
+    """Simpson's rule on panels of five points. The roughest panels are halved until two errors are small.
 
-    The misses must be small in their root sum of squares too, so that large ones cannot pass by cancelling.
+    One is how far a panel's sum misses its own change in value. The other is how far any token's share moves
+    between three points and five, since errors of different tokens can cancel in the sum.
     """
     edges: list[float] = np.linspace(0, 1, FIRST_PANELS + 1).tolist()
     at: dict[float, Slope] = {}
     while len(at) < MOST_STEPS and (np.diff(edges) > NARROWEST_PANEL * np.maximum(edges[1:], 1e-4)).all():
-        panels = [(a, (a + b) / 2, b) for a, b in pairwise(edges)]
-        new = sorted({alpha for panel in panels for alpha in panel} - set(at))
+        panels = np.linspace(edges[:-1], edges[1:], 5, axis=1)
+        new = sorted(set(panels.flat) - set(at))
         at |= zip(new, (yield from _slopes(case, along_path, new, baseline)), strict=True)
-        sums = np.array(
-            [_simpson(*(at[alpha].tokens for alpha in panel)) * (panel[2] - panel[0]) for panel in panels]
-        )
+        slopes = np.array([[at[alpha].tokens for alpha in panel] for panel in panels], dtype=float)
         if baseline is None:  # a norm layer's gradient at the zero vector means nothing
-            sums[0] = at[panels[0][1]].tokens * edges[1]
+            slopes[0, 0] = 2 * slopes[0, 1] - slopes[0, 2]
+        check_finite(torch.from_numpy(slopes), "the gradient")
+        sums, coarse = np.einsum("rk,pktc,p->rptc", SIMPSON, slopes, np.diff(edges))
         heights, per_token = np.array([at[edge].value for edge in edges]), sums.sum(axis=0)
-        check_finite(torch.from_numpy(sums), "the gradient")
         misses = sums.sum(axis=1) - np.diff(heights, axis=0)
+        errors = np.maximum(np.abs(misses).max(axis=1), np.abs(sums - coarse).max(axis=(1, 2)) / 4)
         rounding = torch.finfo(case.model.dtype).eps * max(1, np.abs(heights).max())
         allowed = tolerance * _scale(per_token, heights[-1] - heights[0]) + rounding
-        errors = np.abs(misses).max(axis=1)
-        beyond_rounding = np.maximum(errors - rounding, 0)
-        if max(np.linalg.norm(beyond_rounding), np.abs(misses.sum(axis=0)).max()) <= allowed:
+        if max(np.linalg.norm(np.maximum(errors - rounding, 0)), np.abs(misses.sum(axis=0)).max()) <= allowed:
             return per_token, heights[0], heights[-1]
-        edges = sorted(edges + [panels[panel][1] for panel in np.flatnonzero(errors >= errors.max() / 4)])
+        edges = sorted(edges + panels[errors >= errors.max() / 3, 2].tolist())
     raise MechxError(
         f"Integrated gradients did not settle within {tolerance:g} after {len(at):,} steps: the output jumps "
         "along the path, as in a mixture of experts. Try another baseline, float32 or a larger tolerance; "
         "or use shap."
     )
-
-
-def _simpson(left: np.ndarray, middle: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return (left + 4 * middle.astype(float) + right) / 6

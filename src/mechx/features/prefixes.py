@@ -13,15 +13,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mechx.core.model import Model
 from mechx.features.forward import Inputs, Query, in_batches, logit_bytes, per_query, read, read_padded
 from mechx.features.steps import Runner
+from mechx.features.tail import tail_layers
 from mechx.progress import progress_bar
 
 CPU_PACK, GPU_PACK = 256, 4096  # tokens in one sequence; attention's cost grows with its square
 
+LEAST_FOR_TAIL = 1000  # tokens; a smaller job does not repay the trial that finds those layers
 LEAST_PREFIX = 8  # tokens; a shorter one is not worth a pass of its own
 
 _packs_rightly: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -31,13 +33,14 @@ def log_probs(runner: Runner, queries: list[Query]) -> list[np.ndarray]:
     """The reads of each query."""
     model, distinct = runner.model, sorted(set(queries))
     with model.session():
+        tail = tail_layers(model) if sum(query.length for query in distinct) >= LEAST_FOR_TAIL else []
         if len(distinct) > 1 and can_pack(model, max(query.length for query in distinct)):
-            order, reads = distinct, list(_read_packed(runner, distinct))
+            order, reads = distinct, list(_read_packed(runner, distinct, tail))
         else:
             order, reads = [], []
             for batch in in_batches(runner, distinct, "masked texts"):
                 order += [distinct[row] for row in batch]
-                reads.append(read_padded(model, order[-len(batch) :]))
+                reads.append(read_padded(model, order[-len(batch) :], tail=tail))
     found = per_query(order, reads)
     return [found[query] for query in queries]
 
@@ -63,7 +66,9 @@ def can_pack(model: Model, longest: int) -> bool:
     return _packs_rightly[hf]
 
 
-def _read_packed(runner: Runner, queries: Sequence[Query]) -> Iterator[Tensor]:
+def _read_packed(
+    runner: Runner, queries: Sequence[Query], tail: Sequence[nn.Module] = ()
+) -> Iterator[Tensor]:
     model, cache = runner.model, _empty_cache()
     shared = [0, *(_reusable(before, query) for before, query in pairwise(queries))]
     fresh = [query.length - count for query, count in zip(queries, shared, strict=True)]
@@ -95,7 +100,7 @@ def _read_packed(runner: Runner, queries: Sequence[Query]) -> Iterator[Tensor]:
                 "attention_mask": hidden.to(model.dtype) * torch.finfo(model.dtype).min,
                 **_using(model, cache),
             }
-            yield read(model, inputs, places, picks)
+            yield read(model, inputs, places, picks, tail)
             advance(size)
 
 
@@ -117,7 +122,7 @@ def _packs(sizes: Sequence[int], tokens: int, batch_size: int | None) -> Iterato
 
 
 class SharedPrefix:
-    """Up to `most` tokens that all the queries start with, such as a chat template's, run once for them all."""
+    """Up to `most` tokens that all the queries start with, such as a chat template's, run only once."""
 
     def __init__(self, model: Model, queries: Sequence[Query], most: int) -> None:
         self.model, self.length, self.bytes_per_token = model, 0, 0

@@ -1,5 +1,6 @@
 """Does a chat model know which words its answer rested on?"""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from mechx.features.targets import Answer, name_of
 from mechx.features.units import split
 
 QUESTION = "Which {words} words of my message mattered most for your answer? List only those words."
+QUOTED = re.compile(r'["“]([^"”\n]+)["”]|\*\*([^*\n]+)\*\*')
 
 
 @method
@@ -57,10 +59,7 @@ def check_self_explanation(
 
     vocabulary, of_unit = np.unique([plain_word(label) for label in case.prompt.labels], return_inverse=True)
     known = {word: number for number, word in enumerate(vocabulary.tolist()) if any(map(str.isalnum, word))}
-    said = (
-        plain_word(part) for a, b in split(reply, "word", [(0, len(reply))]) for part in _parts(reply[a:b])
-    )
-    own = list(dict.fromkeys(known[word] for word in said if word in known))[:words]
+    own = list(dict.fromkeys(known[word] for word in listed_words(reply) if word in known))[:words]
     if not own:
         raise MechxError(f"The model named no word of the text. It said {reply!r}. Try another question.")
 
@@ -93,9 +92,11 @@ def check_self_explanation(
     )
 
 
-def _parts(word: str) -> list[str]:
-    """A word as written, and its pieces if it is a list with no spaces."""
-    return [word, *word.split(",")]
+def listed_words(reply: str) -> list[str]:
+    """The words that a reply names: those in quotes or in bold, or else all after its opening remark."""
+    listing = " ".join(map("".join, QUOTED.findall(reply))) or re.split(r":\s", reply, maxsplit=1)[-1]
+    listing = re.sub(r"(?m)^\s*\d+[.)]\s|,(?!\d)", " ", listing)
+    return [plain_word(listing[start:end]) for start, end in split(listing, "word", [(0, len(listing))])]
 
 
 def _answers(case: Case, masks: np.ndarray, most: int) -> Steps[list[str]]:

@@ -6,7 +6,8 @@ its result. `together` advances many such generators at once and merges their re
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -37,6 +38,17 @@ class Request(NamedTuple):
 Steps = Generator[Request, list[Any], T]
 
 
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Say which text an error is about."""
+    try:
+        yield
+    except MechxError as error:
+        if not name:
+            raise
+        raise MechxError(f"{name}: {error}") from error
+
+
 def together(jobs: Sequence[Steps[T]], names: Sequence[str] = ()) -> list[T]:
     """The result of each job. They all use one model; `names` say which of them an error is about."""
     results: dict[int, T] = {}
@@ -44,15 +56,12 @@ def together(jobs: Sequence[Steps[T]], names: Sequence[str] = ()) -> list[T]:
     while answers:
         waiting: dict[Any, dict[int, Request]] = {}
         for job, answer in answers.items():
-            try:
-                request = jobs[job].send(answer)
-                waiting.setdefault(request.run, {})[job] = request
-            except StopIteration as done:
-                results[job] = done.value
-            except MechxError as error:
-                if not names:
-                    raise
-                raise MechxError(f"{names[job]}: {error}") from error
+            with about(names[job] if names else ""):
+                try:
+                    request = jobs[job].send(answer)
+                    waiting.setdefault(request.run, {})[job] = request
+                except StopIteration as done:
+                    results[job] = done.value
         answers = {}
         for run, requests in waiting.items():
             items = [item for request in requests.values() for item in request.items]

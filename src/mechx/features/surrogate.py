@@ -4,7 +4,8 @@ A subset is a row of signs, +1 for a present unit. Shapley values depend only on
 (v(S) − v(not S)) / 2, so that is what is modelled, and one row stands for a subset and its complement.
 The kernel is linear plus sinh(Σ aᵢ sᵢ s′ᵢ), which is the odd part of Π (1 + tanh(aᵢ) sᵢ s′ᵢ). It covers
 interactions of every order, and more so among the units with large aᵢ. The Shapley value of such a product
-is an integral along the diagonal of the cube, which Gauss-Legendre points give to rounding error.
+is an integral along the diagonal of the cube, which Gauss-Legendre points give to rounding error. A last
+term lets a unit's effect depend on how many others are present, as deletion shifts positions.
 """
 
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ import numpy as np
 
 ROUGHNESS = (0.5, 1.0, 2.0, 4.0)  # Σ aᵢ: the values that are tried
 LINEAR_VARIANCES = (3.0, 100.0, 1e6)  # of the additive part, where the interactions have 1
-SCALES = ((1.0, 1.0), (0.1, 4.0))  # (variance, times as rough) of the two sinh terms
+SCALES = ((1.0, 1.0), (0.3, 4.0))  # (variance, times as rough) of the two sinh terms
 IMPORTANCE_FLOOR = 0.8  # aᵢ is in proportion to this plus the unit's |value| over the mean |value|
+BY_SIZE = 0.03  # the variance of the part that is additive among subsets of one size
 NOISE = 1e-3
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(16)
 
@@ -32,7 +34,9 @@ class Kernel:
 
     def __call__(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         alike, total = (rows * self.rates) @ others.T, self.rates.sum()
-        covariance = self.linear * rows @ others.T
+        inner, (tilt, other_tilt) = rows @ others.T, (rows.mean(axis=1)[:, None], others.mean(axis=1))
+        same_size = np.abs(tilt) == np.abs(other_tilt)  # or each the size of the other's complement
+        covariance = self.linear * inner + BY_SIZE * same_size * (inner / len(self.rates) - tilt * other_tilt)
         for variance, times in SCALES:
             covariance += variance / np.sinh(times * total) * np.sinh(times * alike)
         return covariance
@@ -48,10 +52,13 @@ class Kernel:
         for (factor, t), (node, weight) in product(self._products(), zip(NODES, WEIGHTS, strict=True)):
             terms = 1 + node * t * rows
             slopes += factor * weight * t * terms.prod(axis=1, keepdims=True) / terms
-        return slopes * rows
+        units, tilt = len(self.rates), rows.mean(axis=1, keepdims=True)
+        return slopes * rows + BY_SIZE * np.where(tilt, 4, 2) * (rows - tilt) / (units * (units - 1))
 
     def shapley_variance(self) -> np.ndarray:
-        variance = np.full(len(self.rates), 4 * self.linear)
+        units = len(self.rates)
+        by_size = BY_SIZE * (16 * ((units - 1) // 2) + 4 * (units % 2 == 0)) / (units**2 * (units - 1))
+        variance = np.full(units, 4 * self.linear + by_size)
         for factor, t in self._products():
             terms = 1 + np.outer(NODES, NODES).reshape(-1, 1) * t
             variance += (
@@ -104,7 +111,7 @@ class Posterior:
 def most_telling(kernel: Kernel, pool: np.ndarray, known: list[int], count: int) -> list[int]:
     """`known` rows of `pool`, then up to `count`, each the one that leaves the least Shapley variance."""
     covariance = kernel.with_shapley(pool)
-    variance = np.full(len(pool), kernel(pool[:1], pool[:1]).item() + NOISE)
+    variance = kernel(pool[:1], pool[:1]).item() + BY_SIZE * (1 - pool.mean(axis=1) ** 2) + NOISE
     factors, chosen = np.empty((count, len(pool))), list(known)
     for step in range(count):  # a pivoted Cholesky factorisation
         if step == len(chosen):
