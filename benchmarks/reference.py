@@ -12,7 +12,8 @@ from mechx.core.batching import pad
 FOLDER = Path(__file__).parent.parent / "tests" / "reference"
 FRAMES = ("After {} and {} went to the {{place}}, {} handed", "When {} and {} went to the {{place}}, {} gave")
 WORDS = {
-    "name": "Alice Amy Anna Ben Dan David Emily James John Kate Laura Mark Martin Mary Paul Peter Rose Sam Sarah Tom",
+    "name": "Alice Amy Anna Ben Dan David Emily James John Kate Laura Mark Martin Mary "
+    "Paul Peter Rose Sam Sarah Tom",
     "place": "garden hospital house office restaurant school station store",
     "object": "basketball bone computer drink kiss necklace ring snack",
 }
@@ -46,8 +47,8 @@ def more_pairs(model: mechx.Model, n: int, seed: int = 1) -> mechx.Task:
     )
 
 
-def forward_pass(model: mechx.Model, task: mechx.Task) -> tuple[float, float]:
-    """Seconds for F, a plain pass over the clean prompts with last-position logits; and on mechx's kernels."""
+def forward_pass(model: mechx.Model, task: mechx.Task, repeats: int = 5) -> tuple[float, float]:
+    """Seconds for F, a plain pass over the clean prompts to the last logits; and on mechx's kernels."""
     ids, mask = pad([model.encode(pair.clean) for pair in task], model.pad_id, model.device)
 
     def forward() -> None:
@@ -55,6 +56,6 @@ def forward_pass(model: mechx.Model, task: mechx.Task) -> tuple[float, float]:
             model.hf(input_ids=ids, attention_mask=mask, logits_to_keep=1, use_cache=False)
 
     forward()
-    plain = measure(forward, repeats=5).seconds
+    plain = measure(forward, repeats).seconds
     with model.session():
-        return plain, measure(forward, repeats=5).seconds
+        return plain, measure(forward, repeats).seconds

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import mechx
 
-TEXT = """When Mary and John went to the store, John gave a drink to Mary. After Tom and Anna went to the park,
+TEXT = """\
+When Mary and John went to the store, John gave a drink to Mary. After Tom and Anna went to the park,
 Anna gave a ball to Tom. The war lasted from the year 1732 to 1745. The capital of France is Paris.
 This movie was not bad at all, and the ending is wonderful. Ben Dan Kate Paul met at a school."""
 VOCABULARY = 400
@@ -153,7 +154,7 @@ def snapshot(model):
 
 
 def tiny_task(n=4, uneven=False, seed=0):
-    """IOI-like pairs in the tiny tokenizer's words. Uneven ones differ in length and in where they diverge."""
+    """IOI-like pairs in the tiny tokenizer's words. Uneven ones differ in length and where they diverge."""
     rng, pairs = random.Random(seed), []
     for index in range(n):
         a, b, c, d = rng.sample([" Mary", " John", " Tom", " Anna", " Ben", " Dan", " Kate", " Paul"], 4)

@@ -102,12 +102,12 @@ def test_a_search_that_is_interrupted_again_and_again_ends_the_same(family, tmp_
         return remove(*args)
 
     monkeypatch.setattr(trials.Trials, "remove", unreliable)
-    for interruptions in range(200):
+    found, interruptions = None, 0
+    while found is None and interruptions < 200:
         try:
             found = mechx.acdc(model, task, checkpoint=tmp_path / "c.json", **options)
-            break
         except KeyboardInterrupt:
-            continue
+            interruptions += 1
     assert interruptions > 2 and found.info == expected.info
     assert_same(found.edges, expected.edges)
     assert {m: list(n) for m, n in found.neurons.items()} == {m: list(n) for m, n in expected.neurons.items()}

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -17,17 +18,16 @@ def test_it_beats_gradient_scores(family):
     assert mechx.evaluate(model, task, found) < mechx.evaluate(model, task, scored)
 
 
-def test_it_comes_close_to_the_best_of_all_circuits():
-    model, task = tiny_model(), tiny_task()
-    every = combinations(graph_of(model, "layer").edges, 4)
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_in_the_best_tenth_of_all_circuits(seed):
+    model, task = tiny_model(seed=seed), tiny_task()
+    build = partial(mechx.Circuit.from_edges, model, granularity="layer")
     connected = {
-        tuple(mechx.Circuit.from_edges(model, edges, granularity="layer").pruned().edges) for edges in every
+        tuple(build(edges).pruned().edges) for edges in combinations(graph_of(model, "layer").edges, 4)
     }
-    values = mechx.evaluate(
-        model, task, [mechx.Circuit.from_edges(model, e, granularity="layer") for e in connected]
-    )
+    values = sorted(mechx.evaluate(model, task, list(map(build, connected))))
     found = mechx.discover(model, task, edges=4, granularity="layer", steps=200)
-    assert mechx.evaluate(model, task, found) <= sorted(values)[2] + 1e-6
+    assert mechx.evaluate(model, task, found) <= values[len(values) // 10] + 1e-6
 
 
 def test_it_does_not_overshoot_the_model():
@@ -41,7 +41,14 @@ def test_it_does_not_overshoot_the_model():
 @pytest.mark.parametrize("ablation", ["corrupt", "mean", "zero"])
 def test_neurons_and_seeds_whatever_fits_in_memory(ablation, monkeypatch):
     model, task = tiny_model(), tiny_task(6)
-    options = {"edges": 30, "granularity": "neuron", "neurons": 10, "steps": 20, "ablation": ablation}
+    options = {
+        "edges": 30,
+        "granularity": "neuron",
+        "neurons": 10,
+        "steps": 20,
+        "pairs_per_step": 2,
+        "ablation": ablation,
+    }
     found = mechx.discover(model, task, **options)
     assert sum(map(len, found.neurons.values())) == 10
     monkeypatch.setattr(engine, "RESIDENT_BUDGETS", 0)

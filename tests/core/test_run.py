@@ -156,9 +156,9 @@ def test_later_changes_to_the_model_are_seen():
     with torch.no_grad():
         model.hf.transformer.h[0].attn.c_attn.weight.mul_(2)
     assert_close(model.run(TEXTS[0], cache="m0").logits[0], plain(model, TEXTS[0]), **CLOSE)
-    with model.hf.transformer.h[0].register_forward_hook(lambda *a: a[2] + torch.arange(32)):
-        with pytest.raises(mechx.MechxError, match="do not add up"):
-            model.run(TEXTS[0], cache="m0")
+    model.hf.transformer.h[0].register_forward_hook(lambda *a: a[2] + torch.arange(32))
+    with pytest.raises(mechx.MechxError, match="do not add up"):
+        model.run(TEXTS[0], cache="m0")
 
 
 def test_a_model_with_offloaded_layers(tmp_path):

@@ -28,7 +28,8 @@ class Ablation:
             ("head" if block.attention.coupled else "z", layer) for layer, block in enumerate(network.blocks)
         ]
         self.senders: list[Point] = [*network.every("embed", "mlp"), *heads]
-        self.outputs = [*self.senders, *(("neuron", layer) for layer in split)]
+        self.split = list(split)
+        self.outputs = [*self.senders, *(("neuron", layer) for layer in self.split)]
         self._kept = [*self.outputs, *network.every("resid_pre", "resid_mid")]
         self._means = self._mean_by_position() if kind == "mean" else {}
 
@@ -51,7 +52,7 @@ class Ablation:
         return runs, self.study.network.record(runs.clean_frame, self._kept, taps)
 
     def _mean_by_position(self) -> dict[Point, Tensor]:
-        """Over the corrupt prompts that reach each position. A pair counts once, however many rows it takes."""
+        """Over the corrupt prompts that reach each position. A pair counts once, whatever its rows."""
         network, sums = self.study.network, {}
         longest = max(len(p.clean) + max(map(len, p.answer + p.wrong), default=0) for p in self.study.pairs)
         counts = torch.zeros(longest, device=network.device)

@@ -112,7 +112,7 @@ class Sweep:
 
     def _is_heard(self, receiver: int) -> bool:
         owner = self.graph.owner[receiver]
-        return owner == len(self.graph.senders) or self.mask[:, self._senders[owner]].any()
+        return owner == len(self.graph.senders) or bool(self.mask[:, self._senders[owner]].any())
 
     def _sweep_receiver(self, receiver: int) -> None:
         rows = self._receivers[receiver]

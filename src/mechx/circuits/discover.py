@@ -21,12 +21,13 @@ from mechx.circuits.screening import Screen, is_worth_screening
 from mechx.core.model import Model
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
-from mechx.tasks.batch import Batch
+from mechx.tasks.batch import Batch, first_difference
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Study
 from mechx.tasks.task import Task
 
 SCORING_STEPS = 5
+TOKENS_PER_STEP = 48  # from each pair's first difference on
 
 
 def discover(
@@ -39,7 +40,7 @@ def discover(
     granularity: SearchGranularity = "qkv",
     neurons: int | None = None,
     steps: int = 600,
-    pairs_per_step: int = 4,
+    pairs_per_step: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Circuit:
@@ -49,8 +50,8 @@ def discover(
     not overshoot. With granularity="neuron" it then keeps `neurons` of the neurons in the circuit's MLPs.
     The effects are EAP-IG scores; `necessity` measures them by intervention.
     """
-    for name, count in (("edges", edges), ("steps", steps), ("pairs_per_step", pairs_per_step)):
-        check_count(name, count)
+    check_count("edges", edges)
+    check_count("steps", steps)
     check_count("seed", seed, least=0)
     study = Study(model, task, metric)
     graph, split = search_graph(study, granularity)
@@ -60,6 +61,10 @@ def discover(
         raise MechxError("Give granularity='neuron' and neurons=n together.")
     if split:
         check_count("neurons", neurons)
+    if pairs_per_step is None:
+        moving = np.mean([len(pair.clean) - first_difference(pair) for pair in study.pairs])
+        pairs_per_step = max(2, round(TOKENS_PER_STEP / moving))
+    check_count("pairs_per_step", pairs_per_step)
     with study.running():
         ablated = Ablation(study, ablation, split)
         finest, neuron_scores = attribute(ablated, graph.finest, SCORING_STEPS, progress)
@@ -80,6 +85,7 @@ class Lesson:
     def __init__(self, ablation: Ablation, batch: Batch) -> None:
         study, self.engine = ablation.study, Engine(ablation, batch)
         clean = self.engine.runs.clean["final", 0]
+        self.distance: Callable[[Tensor], Tensor]
         if study.metric.is_kl and is_worth_screening(study.network):
             self.distance = Screen(study.network, batch, clean, self.engine.ablated["final", 0]).kl
         else:

@@ -12,6 +12,7 @@ from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Stage, stages_of
 from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.core.batching import check_finite, wide
+from mechx.core.kernels import linear
 from mechx.core.model import Model
 from mechx.core.network import VECTORS, Trace
 from mechx.core.scores import Scores
@@ -73,46 +74,49 @@ def attribute(
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """Scores on the finest graph as [receiver, sender], and of the neurons that the ablation splits."""
     study, network = ablation.study, ablation.study.network
-    split = [point for point in ablation.outputs if point[0] == "neuron"]
-    points = [*network.every("resid_pre", *VECTORS, "mlp_in"), *split]
-    edges = torch.zeros(
-        graph.full.shape, dtype=torch.promote_types(study.model.dtype, torch.float32), device=network.device
-    )
-    neurons = {point: edges.new_zeros(network.blocks[point[1]].mlp.width) for point in split}
-    with progress_bar("EAP", len(study.task) * steps, progress) as advance:
+    edges = wide(torch.zeros(graph.full.shape, dtype=study.model.dtype, device=network.device))
+    neurons = {layer: edges.new_zeros(network.blocks[layer].mlp.width) for layer in ablation.split}
+    with progress_bar("EAP", len(study.task), progress) as advance:
         for batch in ablation.batches(streams=graph.heads + AUTOGRAD_STREAMS):
-            engine = Engine(ablation, batch, clean=ablation.outputs)
-            differences = _all_differences(engine, graph)
-            for cleanness in [1.0] if steps == 1 else [step / steps for step in range(steps)]:
-                values, gradients = gradients_at(engine.runs, engine.ablated["embed", 0], cleanness, points)
-                for stage in stages_of(graph):
-                    heard, reach = (
-                        _input_gradients(engine, stage, values, gradients),
-                        graph.reach[stage.receivers[0]],
-                    )
-                    edges[stage.receivers.start : stage.receivers.stop, :reach] += (
-                        heard @ differences[:reach, : heard.shape[1]].T
-                    )
-                for point in split:
-                    tokens = gradients[point].shape[1]
-                    gap = wide(engine.runs.clean[point]) - engine.ablated[point][:, :tokens]
-                    neurons[point] += (gap * gradients[point]).sum(dim=(0, 1))
-                advance(len(batch))
-            del engine, differences, values, gradients
+            _add_batch(
+                Engine(ablation, batch, clean=ablation.outputs), ablation, graph, steps, edges, neurons
+            )
+            advance(len(batch))
 
     def mean(total: Tensor) -> np.ndarray:
         return check_finite(total, "the gradients of EAP").cpu().double().numpy() / (steps * len(study.task))
 
-    return mean(edges), {layer: mean(total) for (_, layer), total in neurons.items()}
+    return mean(edges), {layer: mean(total) for layer, total in neurons.items()}
 
 
-def _all_differences(engine: Engine, graph: Graph) -> Tensor:
+def _add_batch(
+    engine: Engine, ablation: Ablation, graph: Graph, steps: int, edges: Tensor, neurons: dict[int, Tensor]
+) -> None:
+    points = [*engine.network.every("resid_pre", *VECTORS, "mlp_in"), *ablation.outputs]
+    for step in range(steps):
+        cleanness = 1.0 if steps == 1 else step / steps
+        values, gradients = gradients_at(engine.runs, engine.ablated["embed", 0], cleanness, points)
+        if step == 0:
+            clean = values if steps == 1 else engine.runs.clean
+            differences = _all_differences(engine, graph, clean)
+        for stage in stages_of(graph):
+            heard, reach = _input_gradients(engine, stage, values, gradients), graph.reach[stage.receivers[0]]
+            rows = slice(stage.receivers.start, stage.receivers.stop)
+            edges[rows, :reach] += linear(differences[:reach, : heard.shape[1]], heard).T
+        for layer, total in neurons.items():
+            gradient = gradients["neuron", layer]
+            gap = wide(clean["neuron", layer]) - engine.ablated["neuron", layer][:, : gradient.shape[1]]
+            total += (gap * gradient).sum(dim=(0, 1))
+        del values, gradients
+
+
+def _all_differences(engine: Engine, graph: Graph, clean: Trace) -> Tensor:
     """[sender, token × width]. Tokens that a sender was not run at are never read."""
     embedding = engine.start().differences[0]
     differences = embedding.new_empty(len(graph.senders), embedding.numel())
     differences[0] = embedding.flatten()
     for stage in stages_of(graph)[:-1]:
-        own = engine.differences(engine.runs.clean, stage).flatten(1)
+        own = engine.differences(clean, stage).flatten(1)
         differences[stage.senders.start : stage.senders.stop, : own.shape[1]] = own
     return differences
 

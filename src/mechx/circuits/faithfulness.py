@@ -127,8 +127,10 @@ def necessity(
                 )
                 at_once = engine.variants_at_once(tokens)
                 for some in (into[start : start + at_once] for start in range(0, len(into), at_once)):
-                    lost = [sum(state.differences[s][:, :tokens] for s in senders[edges[i][1]]) for i in some]
-                    inputs = dict.fromkeys(rows, heard - torch.cat(lost))
+                    lost = [[state.differences[s][0, :tokens] for s in senders[edges[i][1]]] for i in some]
+                    inputs = dict.fromkeys(
+                        rows, heard - torch.stack([torch.stack(x).sum(dim=0) for x in lost])
+                    )
                     without[some] = engine.runs.measure(
                         engine.run(plan, state, inputs, neurons=wiring.neurons).final
                     )

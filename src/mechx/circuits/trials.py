@@ -22,7 +22,7 @@ SLACK = 0.1  # an estimate within this share of the threshold, beyond its margin
 
 @dataclass
 class Attempt:
-    """Removals to try, each variant on top of the one before: from the receivers' shared input, or of neurons."""
+    """Removals, each on top of the one before: of senders from the receivers' shared input, or of neurons."""
 
     stage: Stage
     receivers: Sequence[int]
@@ -125,7 +125,7 @@ class Trials:
         return fitting if self.benches[-1].resident else max(fitting, WORTH_A_REBUILD)
 
     def next_size(self, size: int, kept: bool) -> int:
-        """Trials after a keep are wasted, and keeps come in runs. Only a CPU with nothing to rebuild minds."""
+        """Trials after a keep are wasted, and keeps come in runs, so a CPU starts small again."""
         if not self._frugal:
             return MOST_VARIANTS
         return max(1, size // 3) if kept else 2 * size

@@ -9,7 +9,6 @@ from mechx.errors import MechxError, check_count
 
 CPU_BATCH_BYTES = 600_000_000  # larger batches are no faster on a CPU
 CPU_BATCH_TOKENS = 1024  # nor are longer ones, whose activations leave the processor's cache
-CPU_VARIANT_TOKENS = 1536
 MOST_VARIANTS = 64
 
 
@@ -29,8 +28,7 @@ def token_budget(device: torch.device, bytes_per_token: int) -> int:
 
 def variants_at_once(device: torch.device, tokens: int, bytes_per_token: int) -> int:
     """How many alternative runs over the same `tokens` fill a batch."""
-    room = CPU_VARIANT_TOKENS if device.type == "cpu" else memory_budget(device) // bytes_per_token
-    return max(1, min(MOST_VARIANTS, room // tokens))
+    return max(1, min(MOST_VARIANTS, token_budget(device, bytes_per_token) // tokens))
 
 
 def batches(lengths: Sequence[int], tokens: int, batch_size: int | None = None) -> Iterator[list[int]]:

@@ -38,10 +38,8 @@ def activated_linear(
 
 def grouped_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """Each `x[i]` through `weights[i]`."""
-    if weights[0].stride(-1) == 1:  # copy along the axis that is contiguous in memory
-        stacked = stack(weights)
-    else:
-        stacked = stack([weight.mT for weight in weights]).mT
+    by_row = weights[0].stride(-1) == 1  # copy along the axis that is contiguous in memory
+    stacked = stack(weights) if by_row else stack([weight.mT for weight in weights]).mT
     if x[0].numel() * len(weights[0]) >= 4 * LEAST_MULTIPLIES and _suits_onednn(x[0], stacked[0], None):
         return stack([linear(*pair) for pair in zip(x.unbind(), stacked.unbind(), strict=True)])
     return torch.bmm(x.flatten(1, -2), stacked.mT).unflatten(1, x.shape[1:-1])

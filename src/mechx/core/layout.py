@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mechx.core.batching import pad
-
 
 @dataclass(frozen=True)
 class Grid:
@@ -45,7 +43,6 @@ class Layout:
         self.moving = self.total - int(fixed.sum())
         self.shape, self.device = present.shape, device
         self.row, self.column = torch.from_numpy(self._places.T.copy()).to(device)
-        self.present = pad(rows, 0, device)[1]
         self._grids: dict[int, Grid] = {}
 
     def grid(self, tokens: int) -> Grid:

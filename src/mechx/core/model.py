@@ -46,7 +46,7 @@ class Model:
         # A PEFT wrapper puts its adapters inside the model that it wraps.
         self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self.kind = kind_of(self.hf)
-        self.name: str = self.hf.name_or_path or type(self.hf).__name__
+        self.name = str(self.hf.name_or_path) or type(self.hf).__name__
         self._tokenizer, self._hub = tokenizer, hub
         self._examined = signature(self.hf), examine(self.hf, self.device)
 
@@ -83,7 +83,8 @@ class Model:
         anatomy = self.anatomy
         if anatomy.family is None:
             raise MechxError(
-                f"Sites, patching and circuits are not supported on {type(self.hf).__name__}: {anatomy.problem}."
+                f"Sites, patching and circuits are not supported on {type(self.hf).__name__}: "
+                f"{anatomy.problem}."
             )
         return Network(self.hf, anatomy.family, self.device)
 

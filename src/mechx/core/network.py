@@ -17,7 +17,7 @@ from mechx.core.families import FINAL_NORMS, Family
 from mechx.core.hooks import Stop, eager_attention, hooked
 from mechx.core.kernels import linear
 from mechx.core.layout import Layout
-from mechx.core.parts import Mlp, Projection, first_of, step
+from mechx.core.parts import Mlp, Projection, first_of, part, step
 from mechx.errors import MechxError
 
 Point = tuple[str, int]  # a kind of site (see sites.KINDS) and its layer
@@ -95,6 +95,8 @@ class Network:
 
     def _positions(self, layout: Layout, mask: Tensor | None, given: Mapping[str, Any]) -> Positions:
         rotary, alibi = given.get("position_embeddings"), given.get("alibi")
+        if rotary is None and self.family.rotary == "pairs":  # earlier transformers keep it in the layer
+            rotary = part(self.modules[0], self.family.attention).embed_positions[None].chunk(2, dim=-1)
         if rotary is not None:
             rotary = tuple(table.to(self.device)[0, layout.column] for table in rotary)
             if self.family.rotary == "pairs":  # given as (sin, cos), one entry for each pair

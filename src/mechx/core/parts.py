@@ -53,6 +53,7 @@ class Projection:
         """[output, input]"""
         if self.plain:
             return self.module.weight.T if self.transposed else self.module.weight
+        assert self.bias is not None
         return (self(self._identity(self.inputs)) - self.bias).T
 
     def _identity(self, rows: int) -> Tensor:

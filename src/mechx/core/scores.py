@@ -47,7 +47,8 @@ class Scores:
             raise ValueError(f"values of shape {self.values.shape} with labels of shape {shape}")
         if not np.isfinite(self.values).all():
             raise MechxError(
-                f"NaN or infinity in the result of {self.method}. In half precision, load the model in float32."
+                f"NaN or infinity in the result of {self.method}. "
+                "In half precision, load the model in float32."
             )
 
     def __getattr__(self, name: str) -> Any:

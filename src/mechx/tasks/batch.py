@@ -45,7 +45,7 @@ class Batch:
                     places.setdefault((index, fed[:known]), (len(self.clean), pair.read + known))
                 self.clean.append(pair.clean + fed)
                 self.corrupt.append(pair.corrupt + fed)
-                starts.append(_first_difference(pair) if skip else 0)
+                starts.append(first_difference(pair) if skip else 0)
                 owners.append(index)
 
         def off_path(key: tuple[int, Ids]) -> bool:
@@ -84,7 +84,7 @@ def make_batches(
     bytes_per_token: int,
     batch_size: int | None,
 ) -> Iterator[Batch]:
-    """With `branches`, every answer can be scored. With `skip`, tokens before the first difference are fixed."""
+    """`branches` lets every answer be scored. `skip` fixes the tokens before the first difference."""
     lengths = [sum(len(pair.clean) + len(fed) for fed in _fed(pair, branches)) for pair in pairs]
     longest = max(len(pair.clean) for pair in pairs)
     scratch = 16 * (model.config.vocab_size // 4 + model.config.num_attention_heads * longest)
@@ -109,5 +109,5 @@ def _fed(pair: Encoded, branches: bool) -> list[Ids]:
     return [fed for fed in wanted if fed not in passed]
 
 
-def _first_difference(pair: Encoded) -> int:
+def first_difference(pair: Encoded) -> int:
     return next((i for i in range(pair.read) if pair.clean[i] != pair.corrupt[i]), pair.read)

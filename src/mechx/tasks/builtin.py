@@ -23,9 +23,10 @@ IOI_FRAMES = (
 EVENTS = """war expedition dynasty siege campaign journey reign conflict famine voyage occupation rebellion
 construction negotiation partnership marriage feud strike tour trial truce alliance blockade drought epidemic
 project program rivalry friendship decline"""
-ITEMS = """apple river stone window music paper tiger cloud bread chair doctor engine forest glass horse island
-jacket kitchen lemon mirror night ocean pencil queen road silver table uncle village water yellow animal bridge
-candle desert flower gold hammer iron king letter money number orange plant rain salt train voice wheel"""
+ITEMS = """apple river stone window music paper tiger cloud bread chair doctor engine forest glass horse
+island jacket kitchen lemon mirror night ocean pencil queen road silver table uncle village water yellow
+animal bridge candle desert flower gold hammer iron king letter money number orange plant rain salt train
+voice wheel"""
 
 
 def ioi(model: Model, *, n: int = 100, seed: int = 0) -> Task:
@@ -50,7 +51,7 @@ def ioi(model: Model, *, n: int = 100, seed: int = 0) -> Task:
 
 
 def greater_than(model: Model, *, n: int = 100, seed: int = 0) -> Task:
-    """ "The war lasted from the year 1732 to 17" → 33 to 99 (Hanna et al. 2023). The corrupt year ends in 01."""
+    """The war lasted from the year 1732 to 17 → 33…99 (Hanna et al. 2023). The corrupt year ends in 01."""
     check_count("n", n)
     events, rng = _single(model, EVENTS), random.Random(seed)
     endings = [f"{year:02}" for year in range(100)]
@@ -85,7 +86,7 @@ def greater_than(model: Model, *, n: int = 100, seed: int = 0) -> Task:
 
 
 def induction(model: Model, *, n: int = 100, seed: int = 0, length: int = 8) -> Task:
-    """`length` random words, then their first half again → the next. The corrupt prompt starts with other words."""
+    """`length` random words, then their first half again → the next. Corrupt starts with other words."""
     check_count("length", length, least=2)
     first, other = ([f" {{item{i}}}" for i in range(start, start + length)] for start in (0, length))
     repeated = "".join(first[: length // 2])

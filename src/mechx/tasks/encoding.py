@@ -34,9 +34,11 @@ def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
     if len(clean) != len(corrupt):
         raise MechxError(
             f"{pair.where}: the prompts are uneven, and patching needs them token for token. "
-            f"Clean has {len(clean)} tokens, {model.tokens(clean)}; corrupt has {len(corrupt)}, {model.tokens(corrupt)}."
+            f"Clean has {len(clean)} tokens, {model.tokens(clean)}; "
+            f"corrupt has {len(corrupt)}, {model.tokens(corrupt)}."
         )
     texts, read = [*pair.answer, *pair.wrong], len(clean) - 1
+    ids: list[Ids]
     if model.kind == "classifier":
         read, ids = read if model.causal else 0, [(_label(model, text, pair.where),) for text in texts]
     elif model.kind == "masked":
@@ -64,7 +66,8 @@ def _continuations(model: Model, pair: Pair, texts: list[str], joined: bool) -> 
         if after_word and _STARTS_WORD.match(text) and not (in_number and text[0].isdigit()):
             raise MechxError(
                 f"{pair.where}: {text!r} has no leading space, so it is another token than {' ' + text!r}. "
-                f"Write {' ' + text!r}; or, if it does continue the prompt's last word, set joined=True on the task."
+                f"Write {' ' + text!r}; or, if it does "
+                "continue the prompt's last word, set joined=True on the task."
             )
         ids = whole[len(before) :]
         if whole[: len(before)] != before:  # it merges with the prompt's last token

@@ -13,7 +13,7 @@ AUTOGRAD_STREAMS = 28  # what a backward pass holds for each token and layer, in
 
 
 def gradients_at(runs: Runs, start: Tensor, cleanness: float, points: Sequence[Point]) -> tuple[Trace, Trace]:
-    """Values and gradients at `points` and the final stream, `cleanness` of the way from the embedding `start`.
+    """Values and gradients at `points` and the final stream, `cleanness` of the way from `start` to clean.
 
     The gradient is of the metric summed over pairs, signed so that more is better.
     """

@@ -92,12 +92,14 @@ class Task:
 
         return cls(even_pairs(model, draws(), n, name), name=name)
 
-    def split(self, held_out: int | float = 0.5) -> tuple["Task", "Task"]:
-        """The first pairs to search on, and the last `held_out` (a count or a share) to test on."""
+    def split(self, held_out: int | float = 0.5, *, seed: int | None = 0) -> tuple["Task", "Task"]:
+        """Pairs to search on, and `held_out` (a count or a share) to test on. seed=None takes the last."""
         count = round(held_out * len(self)) if isinstance(held_out, float) else held_out
         if not isinstance(count, int) or not 0 < count < len(self):
             raise MechxError(f"Holding out {held_out!r} of {len(self)} pairs leaves one side empty.")
-        return self[:-count], self[-count:]
+        pairs = self.pairs if seed is None else random.Random(seed).sample(self.pairs, len(self))
+        mixed = Task(pairs, name=self.name, joined=self.joined)
+        return mixed[:-count], mixed[-count:]
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -190,7 +192,7 @@ def _fill(template: str, filled: Mapping[str, Any]) -> str:
     pieces = []
     for literal, name, _, _ in Formatter().parse(template):
         slot, _, key = (name or "").removesuffix("]").partition("[")
-        entry = "" if name is None else filled[slot]
+        entry: Any = "" if name is None else filled[slot]
         if isinstance(entry, Mapping) != bool(key) or (key and key not in entry):
             raise MechxError(
                 f"{{{name}}} does not fit the entry {entry!r}. Use {{{slot}[key]}} for dicts alone."
