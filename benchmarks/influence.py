@@ -38,7 +38,8 @@ def training_pass(hf, rows: torch.Tensor) -> None:
 def autograd_dots(hf, names: list[str], rows: torch.Tensor, queries: torch.Tensor) -> np.ndarray:
     def gradient(ids: torch.Tensor) -> torch.Tensor:
         ids = ids[None].to(hf.device)
-        found = torch.autograd.grad(hf(ids, labels=ids).loss * (LENGTH - 1), [*map(hf.get_parameter, names)])
+        loss = torch.nn.functional.cross_entropy(hf(ids).logits[0, :-1], ids[0, 1:], reduction="sum")
+        found = torch.autograd.grad(loss, [*map(hf.get_parameter, names)])
         return torch.cat([part.flatten() for part in found]).double()
 
     asked = torch.stack([gradient(ids) for ids in queries])
@@ -123,9 +124,21 @@ def main() -> None:
             row(f"a query on {len(large):,} examples", whole, note=note)
     if "dot" in arguments.parts:
         dot, peer = ours("dot"), theirs("identity") if with_peer else None
-        wanted = autograd_dots(model.hf, Engine(model, layers).names, train[:8], queries)
-        error = np.abs(dot.result.values[:8] - wanted).max() / np.abs(wanted).max()
-        note = f"off autograd by {error:.1e} of the largest, on 8 × 8 pairs"
+        names, double = Engine(model, layers).names, copy.deepcopy(model.hf).double()
+        wanted, true = (autograd_dots(hf, names, train[:4], queries[:4]) for hf in (model.hf, double))
+        ours64 = mechx.influence(
+            mechx.Model(double, model.tokenizer),
+            records(queries[:4]),
+            records(train[:4]),
+            method="dot",
+            parameters=layers,
+        )
+        pairs = ((dot.result.values[:4, :4], wanted), (ours64.values, true), (wanted, true))
+        errors = [np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]
+        note = "off autograd by {:.1e}, in fp64 by {:.1e}; autograd's fp32 is off its fp64 by {:.1e}".format(
+            *errors
+        )
+        del double, ours64
         row("exact dot products", dot, plain.seconds, least.seconds, peer and peer.seconds, note)
     if "ekfac" in arguments.parts:
         ekfac, peer = ours("ekfac"), theirs("ekfac") if with_peer else None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from tiny import DECODERS, ENCODERS, OTHERS, SHAPE, snapshot, tiny_hf, tiny_model, tokenizer
+from tiny import DECODERS, ENCODERS, OTHERS, SHAPE, pretrained, snapshot, tiny_hf, tiny_model, tokenizer
 from training_oracle import TEXTS, assert_close, block_weights, dots, flat, records
 
 import mechx
@@ -69,6 +69,11 @@ def test_chosen_parameters(family, choice, wanted):
     assert_close(
         dot(model, examples, examples, parameters=choice).values, dots(model, examples, examples, names)
     )
+
+
+def test_a_model_that_magnifies_rounding_gives_autograd_s_own_numbers():
+    model, examples = pretrained("EleutherAI/pythia-70m"), [" ".join(TEXTS[n:] + TEXTS[:n]) for n in range(2)]
+    assert_close(dot(model, examples[0], examples).values, dots(model, examples[:1], examples)[:, 0], 5e-4)
 
 
 def test_a_layer_that_runs_twice_and_an_output_changed_in_place():

@@ -115,7 +115,7 @@ def fit_ekfac(
         advance(sum(len(sample[row]) for row in batch.rows), "eigenvalues")
     for layer, curvature, count in zip(engine.layers, curvatures, unresolved, strict=True):
         eigenvalues = curvature.eigenvalues.div_(len(sample))
-        # Output directions that the first pass never met come in no particular basis, so they share one value.
+        # Output directions that the first pass never met have no basis of their own, so they share a value.
         eigenvalues[:count] = eigenvalues[:count].mean(0)
         mean = eigenvalues.sum() / math.prod(layer.shape)
         curvature.damping.copy_(fit.damping * torch.where(mean > 0, mean, 1))

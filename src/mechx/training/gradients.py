@@ -17,6 +17,7 @@ from mechx.training.examples import UNSCORED, Example
 from mechx.training.losses import forward
 from mechx.training.matrices import Dense, Factored, Gradient
 from mechx.training.parameters import Choice, Layer, Stream, can_pad, choose_layers
+from mechx.training.rounding import own_rounding
 
 
 @dataclass
@@ -80,13 +81,19 @@ class Engine:
 
         def tap(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             # The model may change the output in place, which a leaf forbids and a view would hide from us.
-            if not output.requires_grad or output._is_view():
-                output = output.requires_grad_().clone() if output.is_leaf else output.clone()
+            if not output.requires_grad:
+                output = output.detach().requires_grad_().clone()
+            elif output._is_view():
+                output = output.clone()
             inputs[module], edges[module] = args[0].detach(), get_gradient_edge(output)
             return output
 
         taps = {layer.module: tap for layer in self.layers if layer.module}
-        with torch.inference_mode(False), self.model.session(gradients=True), hooked(after=taps):
+        with (
+            torch.inference_mode(False),
+            self.model.session(gradients=True),
+            hooked(taps, instead=own_rounding(self.model)),
+        ):
             whole = [layer for layer in self.layers if layer.module is None]
             leaves = {layer.name: layer.parameters[layer.name].detach().requires_grad_() for layer in whole}
             outputs = forward(self.model, examples, leaves)

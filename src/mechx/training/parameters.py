@@ -62,7 +62,7 @@ def choose_layers(model: Model, choice: Choice) -> list[Layer]:
                 "Choose other parameters, such as parameters='*lora_*'."
             )
     owners = {name: model.hf.get_submodule(name.rpartition(".")[0]) for name in chosen}
-    uses, calls = _trial(model, chosen, {m for m in owners.values() if _is_plain_linear(m)})
+    uses, calls = _trial(model, chosen, {m for m in owners.values() if is_plain_linear(m)})
     grouped: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
     streams = {}
     for name, parameter in chosen.items():
@@ -126,7 +126,7 @@ def _chosen(hf: nn.Module, choice: Choice) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in named.items() if id(parameter) in wanted}
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
+def is_plain_linear(module: nn.Module) -> bool:
     from transformers.pytorch_utils import Conv1D
 
     return (
