@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from mechx import files
 from mechx.views.page import OPPOSES, SUPPORTS, printable, render
-from mechx.views.text import Piece, _colours, _visible
+from mechx.views.text import Piece, colours_of, visible
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -65,7 +65,7 @@ def _sections(scores: "Scores") -> list[Section]:
     with files.parsing("This result"):
         return [
             Section(
-                _visible(found["query"]),
+                visible(found["query"]),
                 f"{scores.method} over {scores.scored:,} examples. "
                 f"The top 1% hold {found['top_share']:.0%} of the positive influence.",
                 {side: list(map(_entry, found[side])) for side in ("supporting", "opposing")},
@@ -78,12 +78,12 @@ def _entry(example: dict[str, Any]) -> Entry:
     source = example["source"] + (f", {example['start']}–{example['end']}" if "start" in example else "")
     value = f"{example['value']:+.4g}"
     if not any(example.get("values", ())):
-        return Entry(value, printable(source), [Piece(_visible(example["label"]))], 0)
+        return Entry(value, printable(source), [Piece(visible(example["label"]))], 0)
     texts, values = _merged(example["tokens"], example["values"])
     strongest = max(range(len(values)), key=lambda place: abs(values[place]))
     limit = abs(values[strongest]) or 1
     pieces = [
-        Piece(_visible(t), f"{v:+.3g}", *_colours(v / limit)) for t, v in zip(texts, values, strict=True)
+        Piece(visible(t), f"{v:+.3g}", *colours_of(v / limit)) for t, v in zip(texts, values, strict=True)
     ]
     return Entry(value, printable(source), pieces, strongest)
 

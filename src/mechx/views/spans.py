@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from mechx import files
 from mechx.views.page import render
-from mechx.views.text import _visible
+from mechx.views.text import visible
 
 if TYPE_CHECKING:
     from mechx.core.scores import Scores
@@ -18,4 +18,4 @@ def html(scores: "Scores") -> Markup:
         covered = {place for span in scores.spans for place in range(span["start"], span["end"])}
         runs = groupby(enumerate(scores.text), lambda character: character[0] in covered)
         pieces = [(marked, "".join(character for _, character in run)) for marked, run in runs]
-        return render("spans.html", scores=scores, pieces=pieces, visible=_visible)
+        return render("spans.html", scores=scores, pieces=pieces, visible=visible)

@@ -100,17 +100,17 @@ def _line(scores: "Scores", name: str, values: np.ndarray, errors: Any = None, l
         note = f"{values[unit]:+.4g}" + (
             f" ± {errors[unit]:.2g}" if errors is not None and errors[unit] else ""
         )
-        pieces.append(Piece(_visible(text[cursor:start])))
-        pieces.append(Piece(_visible(text[start:end]), note, *_colours(values[unit] / (limit or 1))))
+        pieces.append(Piece(visible(text[cursor:start])))
+        pieces.append(Piece(visible(text[start:end]), note, *colours_of(values[unit] / (limit or 1))))
         cursor = end
-    return Line(name, limit, [piece for piece in (*pieces, Piece(_visible(text[cursor:]))) if piece.text])
+    return Line(name, limit, [piece for piece in (*pieces, Piece(visible(text[cursor:]))) if piece.text])
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     return CONTROL.sub(lambda match: printable(match[0]), text.replace("\r\n", "\n"))
 
 
-def _colours(strength: float) -> tuple[str, str]:
+def colours_of(strength: float) -> tuple[str, str]:
     """The background, from white to the full colour, and an ink that can be read on it."""
     full = bytes.fromhex((SUPPORTS if strength >= 0 else OPPOSES)[1:])
     background = bytes(round(255 + (channel - 255) * abs(strength)) for channel in full)
