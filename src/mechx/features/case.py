@@ -74,6 +74,7 @@ class Case:
         prompt, column = self.prompt, slice(None) if self.by_token else 0
         kept = {f.name: getattr(prompt, f.name) for f in fields(prompt) if f.name != "tokenizer"}
         shown = {"text": kept.pop("text"), "spans": [list(span) for span in kept.pop("spans")]}
+        kept["level"] = "token" if prompt.level == "token" else "piece"  # the spans say the rest
         about, replay = self._describe()
         return Scores(
             values[:, column],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mechx.core.batching import batches, check_finite, pad, wide
-from mechx.core.hooks import fast_linear
+from mechx.core.hooks import fast_kernels
 from mechx.core.model import Model
 from mechx.errors import MechxError, check_choice, check_number
 
@@ -79,7 +79,7 @@ def _token_states(judge: str, pairs: Pairs, depth: float) -> Iterator[tuple[str,
         )
     for batch in batches(list(map(len, rows)), BATCH_TOKENS):
         ids, mask = pad([rows[row] for row in batch], tokenizer.pad_token_id or 0, encoder.device)
-        with fast_linear(encoder):
+        with fast_kernels(encoder):
             states = encoder(input_ids=ids, attention_mask=mask, output_hidden_states=True).hidden_states
         for row, state in zip(batch, wide(states[layer]).cpu(), strict=True):
             yield texts[row], state[: len(rows[row])], torch.tensor(encoded["special_tokens_mask"][row]) == 0
