@@ -221,3 +221,10 @@ def test_real_models_from_all_edges_to_none(name):
     assert mechx.evaluate(model, task, [full, empty], metric="logit_diff") == pytest.approx(
         expected, abs=0.02
     )
+
+
+def test_gradients_work_inside_inference_mode():
+    model, task = tiny_model(), tiny_task()
+    with torch.inference_mode():
+        inside = mechx.eap(model, task)
+    assert inside.values == approx(mechx.eap(model, task).values)

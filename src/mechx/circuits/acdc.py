@@ -159,10 +159,12 @@ class Sweep:
 
         Most are removed, so several are tried at once, each on top of those before, up to the first keep.
         """
+        plan = Plan(self.graph.finest, self.mask, self.study.network.coupled, first)
+        receivers = [r for r in attempt_for(candidates[:1]).receivers if r in plan.sources]
+        most = self.trials.variants_at_once(plan, receivers)
         while candidates:
-            plan = Plan(self.graph.finest, self.mask, self.study.network.coupled, first)
-            need = plan.reads[list(attempt_for(candidates[:1]).receivers)].max()
-            self._at_once = min(self._at_once, self.trials.variants_at_once(need))
+            plan.rewire(self.mask, receivers)
+            self._at_once = min(self._at_once, most)
             removed, effect = self.trials.remove(plan, attempt_for(candidates[: self._at_once]))
             decided = [None] * removed + ([] if effect is None else [effect])
             yield from zip(candidates, decided, strict=False)

@@ -1,5 +1,6 @@
 """What a set of edges makes it necessary to compute, and at which tokens."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -52,4 +53,8 @@ class Plan:
             live = stage.receivers.start + np.flatnonzero(self.reads[rows])
             if len(live):
                 np.maximum(self.need, (mask[live] * self.reads[live, None]).max(axis=0), out=self.need)
-            self.sources.update({r: tuple(np.flatnonzero(mask[r]).tolist()) for r in live.tolist()})
+            self.rewire(mask, live.tolist())
+
+    def rewire(self, mask: np.ndarray, receivers: Iterable[int]) -> None:
+        """Take these live receivers' edges from `mask`. After a removal, the needs are still enough."""
+        self.sources.update({r: tuple(np.flatnonzero(mask[r]).tolist()) for r in receivers})

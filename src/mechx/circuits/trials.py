@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mechx.circuits.ablation import Ablation
 from mechx.circuits.engine import Engine, State, bytes_per_token, engine_streams, residents
 from mechx.circuits.graph import Graph
-from mechx.circuits.plan import Plan, Stage, stages_of
+from mechx.circuits.plan import READS, Plan, Stage, stages_of
 from mechx.circuits.screening import Screen, is_worth_screening
 from mechx.core.batching import MOST_VARIANTS, check_finite, variants_at_once
 from mechx.tasks.batch import Batch
@@ -116,12 +117,13 @@ class Trials:
         self.benches = [Bench(self, batch, resident=index < room) for index, batch in enumerate(batches)]
         self._frugal = study.model.device.type == "cpu" and self.benches[-1].resident
 
-    def variants_at_once(self, need: int) -> int:
-        """How many trials fill a batch, when the receiver under trial needs that many tokens."""
+    def variants_at_once(self, plan: Plan, receivers: Sequence[int]) -> int:
+        """How many trials fill a batch. An input counts a quarter of a token that goes on through MLPs."""
         network, layout = self.ablation.study.network, self.benches[0].batch.layout
-        fitting = variants_at_once(
-            network.device, (0, layout.reads, layout.moving)[need], bytes_per_token(network)
-        )
+        counts, owners = (0, layout.reads, layout.moving), self.graph.owner[list(receivers)]
+        need = np.append(plan.need, READS)[owners].max()
+        tokens = max(counts[need], counts[plan.reads[list(receivers)].max()] // 4)
+        fitting = variants_at_once(network.device, tokens, bytes_per_token(network))
         return fitting if self.benches[-1].resident else max(fitting, WORTH_A_REBUILD)
 
     def next_size(self, size: int, kept: bool) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from mechx.core.kernels import ONEDNN, FastLinear, fused
@@ -48,29 +49,28 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def borrowed(hf: nn.Module) -> Iterator[None]:
-    """The model without dropout or weight gradients, on the fastest kernels."""
-    modules = list(hf.modules())
-    training = [module for module in modules if module.training]
+    """The model without dropout or weight gradients."""
+    training = [module for module in hf.modules() if module.training]
     trainable = [parameter for parameter in hf.parameters() if parameter.requires_grad]
-    with ExitStack() as stack:
-        try:
-            for module in training:
-                module.training = False
-            for parameter in trainable:
-                parameter.requires_grad_(False)
-            stack.enter_context(hooked(instead={m: fused(m) for m in modules if fused(m) is not m}))
+    try:
+        for module in training:
+            module.training = False
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        with torch.inference_mode(False):
             yield
-        finally:
-            for module in training:
-                module.training = True
-            for parameter in trainable:
-                parameter.requires_grad_(True)
+    finally:
+        for module in training:
+            module.training = True
+        for parameter in trainable:
+            parameter.requires_grad_(True)
 
 
 @contextmanager
-def fast_linear(hf: nn.Module) -> Iterator[None]:
-    """Speeds up the model's own forward pass, and the backward pass through it, on a CPU."""
+def fast_kernels(hf: nn.Module) -> Iterator[None]:
+    """Speeds up the model's own forward pass, and the backward pass through it."""
     with ExitStack() as stack:
+        stack.enter_context(hooked(instead={m: fused(m) for m in hf.modules() if fused(m) is not m}))
         if ONEDNN and next(hf.parameters()).is_cpu:
             stack.enter_context(FastLinear())
         yield

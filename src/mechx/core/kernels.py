@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 LEAST_MULTIPLIES = 4_000_000  # below this, setting up the kernel costs more than it saves
 TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
+tanh_gelu = partial(functional.gelu, approximate="tanh")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,7 +32,7 @@ def activated_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`activation(linear(…))`, in one kernel where oneDNN has it."""
-    if type(activation).__name__ in TANH_GELUS and _suits_onednn(x, weight, bias) and not _is_recorded(x):
+    if activation is tanh_gelu and _suits_onednn(x, weight, bias) and not _is_recorded(x):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "gelu", [], "tanh")
     return activation(linear(x, weight, bias))
 
@@ -95,6 +96,4 @@ class FastLinear(TorchFunctionMode):
 
 def fused(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """One kernel for the activations that `transformers` spells out in eight."""
-    if type(activation).__name__ in TANH_GELUS:
-        return partial(functional.gelu, approximate="tanh")
-    return activation
+    return tanh_gelu if type(activation).__name__ in TANH_GELUS else activation

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mechx.core import batching, lens
-from mechx.core.hooks import borrowed, fast_linear
+from mechx.core.hooks import borrowed, fast_kernels
 from mechx.core.loading import kind_of, load_model, load_tokenizer
 from mechx.core.network import Network
 from mechx.core.run import Edit, Run, Texts, run_model
@@ -153,5 +153,5 @@ class Model:
     @contextmanager
     def session(self, gradients: bool = False) -> Iterator[None]:
         """The setting for calls to `self.hf`: no dropout, no weight gradients, fast kernels."""
-        with borrowed(self.hf), fast_linear(self.hf), torch.set_grad_enabled(gradients):
+        with borrowed(self.hf), fast_kernels(self.hf), torch.set_grad_enabled(gradients):
             yield

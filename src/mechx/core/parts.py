@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mechx.core.families import EXPERT_BLOCKS, Family
-from mechx.core.kernels import activated_linear, linear
+from mechx.core.kernels import activated_linear, fused, linear
 
 
 def part(module: nn.Module, path: str) -> Any:
@@ -74,7 +74,7 @@ class Mlp:
         if not hasattr(self.experts, "experts"):
             self.up, self.down = (Projection(part(block, path), home) for path in (family.up, family.down))
             self.gate = Projection(part(block, family.gate), home) if family.gate else None
-            self.activation = part(block, family.activation)
+            self.activation = fused(part(block, family.activation))
             self.width = self.down.inputs
 
     def neurons(self, stream: Tensor) -> Tensor:

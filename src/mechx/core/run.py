@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mechx.core.batching import check_finite, pad
+from mechx.core.hooks import borrowed
 from mechx.core.layout import Layout
 from mechx.core.network import Point, Tap
 from mechx.core.sites import BY_HEAD, Site, parse_site
@@ -66,7 +67,7 @@ def run_model(
         raise MechxError("grad= gives gradients at the cached sites, so name some in cache=.")
     if not isinstance(edits, Mapping):
         raise MechxError("edits maps sites to functions, such as {'m3': lambda x: 0 * x}.")
-    with model.session(gradients=grad is not None):
+    with borrowed(model.hf), torch.set_grad_enabled(grad is not None):
         # A decoder's classification head finds the last token by the padding id, which it may not have.
         if names or edits or (model.kind == "classifier" and model.anatomy.causal):
             _tapped(run, rows, names, edits, grad)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mechx.core.batching import wide
 from mechx.core.families import FAMILIES, Family
-from mechx.core.hooks import borrowed, eager_attention, hooked
+from mechx.core.hooks import borrowed, eager_attention, fast_kernels, hooked
 from mechx.core.layout import Layout
 from mechx.core.network import Network
 
@@ -35,7 +35,8 @@ def examine(hf: Any, device: torch.device) -> Anatomy:
         except WRONG_PARTS:
             continue
         try:
-            with borrowed(hf), eager_attention(hf), torch.no_grad():
+            # On the same kernels, since some models magnify a difference in rounding.
+            with borrowed(hf), fast_kernels(hf), eager_attention(hf), torch.no_grad():
                 error, causal = _compare(network)
         except WRONG_PARTS as failure:
             problem = f"it looks like {name}, but does not run like it ({failure})"
