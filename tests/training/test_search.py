@@ -59,6 +59,21 @@ def test_a_build_that_stopped_is_not_read_and_starts_again(tmp_path):
     assert len(TextIndex.build(TEXTS, tmp_path)) == 8
 
 
+def test_a_write_that_the_system_refuses_is_an_error_and_the_next_build_works(tmp_path):
+    resource = pytest.importorskip("resource")
+    corpus, limits = (
+        [f"text {number} of {number**5}" for number in range(20_000)],
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    with pytest.raises(MechxError, match="Cannot write"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        try:
+            TextIndex.build(corpus, tmp_path, progress=False)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(TextIndex.build(corpus, tmp_path)) == 20_000
+
+
 def test_a_shortlist_gets_the_scores_of_the_whole_corpus(index):
     model, query = tiny_model("llama"), "Mary met Anna"
     rows = sorted(source["document"] for source in index.search(query, k=3).sources)

@@ -154,7 +154,7 @@ def _from_path(given: files.PathLike, columns: Mapping[str, str]) -> Iterator[Do
         is_table = path.suffix.lower() not in TEXT_SUFFIXES
         yield from _from_table(path, "", columns) if is_table else _from_lines(path)
         return
-    if (path / "index.json").exists():
+    if (path / "index.json").exists() and (path / "locks").is_dir():
         raise MechxError(
             f"{path} is an index. Open it with TextIndex(folder) or GradientIndex(model, folder)."
         )

@@ -100,6 +100,8 @@ def class_number(model: Model, label: object, where: str) -> int:
 
 def label_of(model: Model, record: Record) -> str:
     """How a result names an example."""
+    if model.kind == "seq2seq" and "answer" in record:
+        return f"{record['prompt']} → {record['answer']}"
     text = text_of(record)
     if text is None:
         text = model.tokenizer.decode(_attended(record, "input_ids"), clean_up_tokenization_spaces=False)
