@@ -73,7 +73,8 @@ def without(regions: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
 def occurrences(text: str, piece: str, within: Iterable[Span]) -> list[Span]:
     """Where `piece` stands as whole words; or, if it never does, where it stands at all."""
     pattern = regex.compile(regex.escape(piece))
-    found = [match.span() for start, end in within for match in pattern.finditer(text, start, end)]
+    roomy = [(start, end) for start, end in within if end - start >= len(piece)]
+    found = [match.span() for start, end in roomy for match in pattern.finditer(text, start, end)]
     return [span for span in found if not any(joins_letters(text, edge) for edge in span)] or found
 
 
@@ -89,11 +90,14 @@ def locate(text: str, pieces: Sequence[str], within: Sequence[Span]) -> list[Spa
     spans: list[Span] = []
     cursor = 0
     for number, piece in enumerate(pieces):
-        if spans and text.startswith(piece, cursor):
-            found = occurrences(text, piece, without(within, [*spans, (cursor + len(piece), len(text))]))
-            found = [span for span in found if span[0] == cursor] or occurrences(text, piece, within)
-        else:
-            found = occurrences(text, piece, within)
+        found = occurrences(text, piece, within)
+        if spans and text.startswith(piece, cursor):  # it goes straight on, even within a word
+            found = (
+                occurrences(
+                    text, piece, [(a, a + len(piece)) for a, b in within if a == cursor <= b - len(piece)]
+                )
+                or found
+            )
         if not found:
             raise MechxError(
                 f"units[{number}], {piece[:60]!r}, is not in the text, or overlaps another piece or a fixed "
