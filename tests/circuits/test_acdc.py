@@ -1,5 +1,8 @@
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from naive import Naive, naive_acdc
@@ -170,3 +173,25 @@ def test_a_checkpoint_serves_only_its_own_search(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(mechx.MechxError, match=message):
         mechx.acdc(tiny_model(), tiny_task(), **options)
+
+
+KILLED_SEARCH = """
+import os, signal, sys
+from tiny import tiny_model, tiny_task
+import mechx
+
+writes = [0] * int(sys.argv[2])
+os.fsync = lambda file: writes.pop() if writes else os.kill(os.getpid(), signal.SIGKILL)
+mechx.acdc(tiny_model(), tiny_task(), threshold=0.003, checkpoint=sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
+def test_a_process_killed_while_it_writes_loses_nothing(tmp_path):
+    path, tests = tmp_path / "c.json", Path(__file__).parent.parent
+    assert subprocess.run([sys.executable, "-c", KILLED_SEARCH, path, "5"], cwd=tests).returncode == -9
+    assert json.loads(path.read_text())["settled"]["receivers"] >= 4
+    found, expected = (
+        mechx.acdc(tiny_model(), tiny_task(), threshold=0.003, checkpoint=c) for c in (path, None)
+    )
+    assert_same(found.edges, expected.edges)

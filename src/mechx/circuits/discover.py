@@ -39,7 +39,7 @@ def discover(
     ablation: AblationName = "corrupt",
     granularity: SearchGranularity = "qkv",
     neurons: int | None = None,
-    steps: int = 600,
+    steps: int = 400,
     pairs_per_step: int | None = None,
     seed: int = 0,
     progress: bool = True,

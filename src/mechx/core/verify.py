@@ -14,7 +14,7 @@ from mechx.core.network import Network
 
 PROBE_TOKENS = 8
 TOLERANCE = {torch.float64: 1e-5, torch.float32: 2e-4}  # relative
-HALF_TOLERANCE = 0.05
+HALF_TOLERANCE = 0.02
 WRONG_PARTS = (AttributeError, TypeError, ValueError, IndexError, RuntimeError)
 
 
