@@ -79,7 +79,7 @@ def text_of(record: Record) -> str | None:
         return None
     if "text" in record:
         return record["text"]
-    turns = record.get("messages", record.get("prompt"))
+    turns = record["messages"] if "messages" in record else record["prompt"]
     prompt = turns if isinstance(turns, str) else "".join(f"{turn['content']}\n" for turn in turns)
     return prompt + record.get("answer", "")
 

@@ -90,7 +90,6 @@ class Engine:
 
         taps = {layer.module: tap for layer in self.layers if layer.module}
         with (
-            torch.inference_mode(False),
             self.model.session(gradients=True),
             hooked(taps, instead=own_rounding(self.model)),
         ):

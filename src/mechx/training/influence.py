@@ -92,7 +92,7 @@ def influence(
             token_parts(model, example, parts[pick], total[pick])
             for example, parts, total in zip(examples, found.by_token, totals, strict=True)
         ]
-    options = {"parameters": parameters, "shortlist": shortlist, "chunk_tokens": limit}
+    options: dict[str, Any] = {"parameters": parameters, "shortlist": shortlist, "chunk_tokens": limit}
     if method == "ekfac":
         options |= {name: value for name, value in asdict(fit).items() if name != "seed"}
     if checkpoints:

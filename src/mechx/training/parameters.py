@@ -144,7 +144,6 @@ def _trial(
         calls[module].append(tuple(args[0].shape[:-1]) if args else ())
 
     with (
-        torch.inference_mode(False),
         model.session(gradients=True),
         hooked(after=dict.fromkeys(linears, note)),
     ):
@@ -156,7 +155,7 @@ def _trial(
     while waiting:
         for node, _ in waiting.pop().next_functions:
             if id(getattr(node, "variable", None)) in names:
-                uses[names[id(node.variable)]] += 1  # type: ignore[union-attr]
+                uses[names[id(node.variable)]] += 1
             elif node is not None and node not in seen:
                 seen.add(node)
                 waiting.append(node)

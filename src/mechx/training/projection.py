@@ -42,7 +42,7 @@ class Projection:
         ]
 
     def tensors(self, layers: Sequence[Layer]) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for layer, left, right, gains in zip(layers, self.lefts, self.rights, self.gains, strict=True):
             parts = {"left": left.half(), "right": right.half(), "gains": gains.float()}
             found |= {f"{layer.name}/{role}": part.cpu().contiguous() for role, part in parts.items()}

@@ -63,7 +63,7 @@ def make_scores(
     """`values` is [example, query] over everything that was scored; `rows` are the ones to return."""
     extremes = []
     for query, column, parts in zip(queries, values.T, highlights, strict=True):
-        entry = {"query": query.label, "record": query.record, "top_share": top_share(column)}
+        entry: dict[str, Any] = {"query": query.label, "record": query.record, "top_share": top_share(column)}
         for side, found in extreme_rows(column, shown).items():
             entry[side] = [
                 {

@@ -1,5 +1,6 @@
 """Inner products of training gradients with query directions, and their parts by layer and token."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -130,7 +131,7 @@ class Scorer:
     def _groups(self, queries: Sequence[Query]) -> Iterator[slice]:
         layers = self.engine.layers
         values = sum(
-            min(self._pair_cost(layer, queries) / len(queries), np.prod(layer.shape)) for layer in layers
+            min(self._pair_cost(layer, queries) / len(queries), math.prod(layer.shape)) for layer in layers
         )
         size = max(1, int(free_bytes(layers[0].device) / 3 / (4 * values)))
         return (slice(start, start + size) for start in range(0, len(queries), size))
