@@ -81,7 +81,7 @@ def test_methods_side_by_side(tmp_path):
     model = tiny_model("bert-classifier")
     together = mechx.side_by_side([f(model, "not bad at all") for f in (mechx.shap, mechx.attention)])
     assert Page(together._repr_html_()).cells == ["not bad at all"] * 2
-    assert "attention" in printed(together)
+    assert "attention" in printed(together) and "In attention there is no sign" in together._repr_html_()
     for name, scores in {
         "a": together,
         "b": mechx.deletion_curve(model, together),

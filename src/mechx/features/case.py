@@ -1,6 +1,7 @@
 """The masked-text engine: one prompt, what is explained about it, and its value with any units absent."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from itertools import islice
@@ -151,7 +152,7 @@ def _call(runner: Runner, inputs: list[Any]) -> list[Any]:
             replies.append(runner.model(given))
             if not isinstance(replies[-1], str | Real | np.bool_):
                 raise MechxError(f"The function must return a string or a number; got {replies[-1]!r:.80}.")
-            if not isinstance(replies[-1], str) and not np.isfinite(replies[-1]):
+            if not isinstance(replies[-1], str) and not math.isfinite(replies[-1]):
                 raise MechxError(
                     f"The function must return a finite number; got {replies[-1]} for {given!r:.80}."
                 )

@@ -36,7 +36,16 @@ class Line(NamedTuple):
 
 
 def html(scores: "Scores") -> Markup:
-    return render("text.html", title=_title(scores), lines=_lines(scores), supports=SUPPORTS, opposes=OPPOSES)
+    abouts = scores.info.get("methods") or [{"method": scores.method, **scores.info}]
+    unsigned = [about["method"] for about in abouts if not about.get("signed", True)]
+    return render(
+        "text.html",
+        title=_title(scores),
+        lines=_lines(scores),
+        unsigned=unsigned,
+        supports=SUPPORTS,
+        opposes=OPPOSES,
+    )
 
 
 def terminal(scores: "Scores") -> "RenderableType":
