@@ -17,6 +17,8 @@ from mechx.core.verify import Anatomy, examine, signature
 from mechx.errors import MechxError
 from mechx.files import PathLike
 
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Model:
     """A hub name, a folder, or a loaded `transformers` model, which is left as it was found.
@@ -120,13 +122,13 @@ class Model:
         return limit if limit is None or reserved is None else limit - reserved - 1
 
     def fingerprint(self) -> str:
-        """Tells apart models whose weights differ, by a sample of every tensor."""
+        """A hash of the weights, by each row's bits summed as integers: fast, and exact on any device."""
         digest = hashlib.sha256()
-        for name, weight in self.hf.named_parameters():
-            digest.update(f"{name} {list(weight.shape)} {weight.dtype}".encode())
-            if not weight.is_meta:
-                sample = weight.detach().flatten()[:: 1 + 2 * (weight.numel() // 2048)]
-                digest.update(sample.double().cpu().numpy().tobytes())
+        for name, parameter in self.hf.named_parameters():
+            digest.update(f"{name}{tuple(parameter.shape)}".encode())
+            if not parameter.is_meta:
+                words = torch.atleast_1d(parameter.detach()).view(WORDS[parameter.itemsize])
+                digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def encode(self, text: str) -> list[int]:

@@ -5,14 +5,10 @@ import json
 import math
 from typing import Any
 
-import torch
-
 from mechx.core.model import Model
 from mechx.errors import MechxError
 from mechx.training.losses import forward
 from mechx.training.parameters import trial_examples
-
-WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def identify(model: Model) -> dict[str, Any]:
@@ -23,21 +19,10 @@ def identify(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "dtype": str(model.dtype),
-        "weights": weights_hash(model),
+        "weights": model.fingerprint(),
         "tokenizer": hashlib.sha256(f"{vocabulary}{usage}".encode()).hexdigest(),
         "trial_loss": loss,  # shows what weights do not: settings, and adapters that are switched off
     }
-
-
-def weights_hash(model: Model) -> str:
-    """A hash of each row's bits summed as integers: exact on any device, and as fast as reading them."""
-    digest = hashlib.sha256()
-    for name, parameter in model.hf.named_parameters():
-        digest.update(f"{name}{tuple(parameter.shape)}".encode())
-        if not parameter.is_meta:
-            words = torch.atleast_1d(parameter.detach()).view(WORDS[parameter.itemsize])
-            digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def check_same(built: dict[str, Any], given: dict[str, Any], index: object) -> None:

@@ -20,7 +20,7 @@ from mechx.training.corpus import Columns, Corpus, Document, read_corpus
 from mechx.training.curvature import Fit
 from mechx.training.examples import chunk_limit, encode
 from mechx.training.gradients import Engine
-from mechx.training.identity import check_same, identify, weights_hash
+from mechx.training.identity import check_same, identify
 from mechx.training.parameters import Choice
 from mechx.training.projection import ranks
 from mechx.training.queries import Queries, Target, read_queries
@@ -107,7 +107,7 @@ class GradientIndex:
         if k is not None:
             check_count("k", k)
         check_count("highlight", highlight, least=0)
-        check_same(self._identity, {"weights": weights_hash(self.model)}, self.path)
+        check_same(self._identity, {"weights": self.model.fingerprint()}, self.path)
         queries, many = read_queries(self.model, query, target, foil)
         vectors = torch.cat([self.projection(each.gradient(self.engine)) for each in queries]).cpu()
         probes = shards.Probes(check_finite(vectors, "the query's gradient"))
