@@ -127,7 +127,7 @@ def wide_rows(title: str, model: mechx.Model, task: mechx.Task, methods: str) ->
     least, quiet, found = least_work(model, task, fast), {"progress": False}, {}
 
     def circuit() -> mechx.Circuit:
-        return mechx.Circuit.from_scores(found["eap-ig"], edges=1000)
+        return mechx.Circuit.from_scores(found["eap"], edges=1000)
 
     jobs = {
         "eap": ("eap", lambda: mechx.eap(model, task, steps=1, **quiet)),

@@ -2,8 +2,8 @@
 
     python benchmarks/discover.py [ioi] [greater_than] [--keep FOLDER]
 
-ACDC takes a threshold, not a size, so its KL is read off a line through the nearest two runs, on log axes.
-Those runs take over half an hour on two cores; `--keep` holds their checkpoints for the next time.
+ACDC takes a threshold, not a size, so its KL is interpolated between the runs on each side, on log axes.
+Those runs take a quarter of an hour on two cores; `--keep` holds their checkpoints for the next time.
 """
 
 import argparse
@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 import reference
 from harness import measure
-from scipy.interpolate import make_interp_spline
 
 import mechx
 from mechx.circuits import selection
 from mechx.circuits.circuit import named
 
 SIZES = (100, 250, 1000)
-THRESHOLDS = {"ioi": (0.0575, 0.022, 0.01, 0.002), "greater_than": (0.004, 0.002, 0.0005, 0.0001)}
+THRESHOLDS = {"ioi": (0.0575, 0.022, 0.01), "greater_than": (0.004, 0.002, 0.0005, 0.0001)}
 
 
 def best_of_scores(model: mechx.Model, held_out: mechx.Task, every: list[mechx.Scores], size: int) -> float:
@@ -72,7 +71,7 @@ def baselines(model: mechx.Model, name: str, task: mechx.Task, held_out: mechx.T
     print(f"{name}: ACDC's sizes {sizes}, KL {np.round(kl, 4)}")
     scores = [mechx.eap(model, task, metric=metric) for metric in ("kl", "logit_diff")]
     for size in SIZES:
-        acdc = np.exp(make_interp_spline(np.log(sizes), np.log(kl), k=1)(np.log(size)))
+        acdc = np.exp(np.interp(np.log(size), np.log(sizes), np.log(kl), left=np.nan, right=np.nan))
         scored = best_of_scores(model, held_out, scores, size)
         print(f"{name}, {size} edges: ACDC {acdc:.4f}, EAP-IG {scored:.4f}")
     ranked = {"ACDC": found, "EAP-IG, KL": scores[0], "EAP-IG, logit difference": scores[1]}

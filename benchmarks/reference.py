@@ -55,7 +55,8 @@ def forward_pass(model: mechx.Model, task: mechx.Task, repeats: int = 5) -> tupl
         with torch.no_grad():
             model.hf(input_ids=ids, attention_mask=mask, logits_to_keep=1, use_cache=False)
 
-    forward()
+    if repeats > 1:
+        forward()
     plain = measure(forward, repeats).seconds
     with model.session():
         return plain, measure(forward, repeats).seconds

@@ -91,7 +91,7 @@ def circuit(
     model: ModelName,
     pairs: Pairs,
     out: Folder = None,
-    edges: Annotated[int | None, Option(help="The size for discover.  [default: 100]")] = None,
+    edges: Annotated[int | None, Option(help="The size for discover.  [default: 250]")] = None,
     threshold: Annotated[float | None, Option(help="Search with ACDC at this threshold instead.")] = None,
     held_out: Annotated[float, Option(help="The share of the pairs that is kept for testing.")] = 0.5,
     settings: Settings = None,
@@ -101,7 +101,7 @@ def circuit(
         raise MechxError("Give --edges (discover) or --threshold (ACDC), not both.")
     search: dict[str, Any] = {"call": "acdc", "threshold": threshold}
     if threshold is None:
-        search = {"call": "discover", "edges": 100 if edges is None else edges}
+        search = {"call": "discover", "edges": 250 if edges is None else edges}
     steps = {
         "task": _task(pairs),
         "check": {"call": "check_task"},

@@ -44,7 +44,9 @@ def test_circuit_is_tested_on_pairs_that_the_search_did_not_see(command, saved_m
         command("circuit MODEL mine/pairs.csv --edges 12 --held-out 0.25 --set steps=9 --out found")[1] == 0
     )
     model, task = mechx.Model(saved_model), mechx.Task.from_file("mine/pairs.csv")
-    expected = mechx.assess(model, task[3:], mechx.discover(model, task[:3], edges=12, steps=9))
+    search, held_out = task.split(0.25)
+    assert len(held_out) == 1 and held_out[0] not in search.pairs
+    expected = mechx.assess(model, held_out, mechx.discover(model, search, edges=12, steps=9))
     assert mechx.load("found/circuit.json") == expected and Path("found/explorer.html").exists()
 
 
