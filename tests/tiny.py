@@ -112,7 +112,9 @@ def tiny_hf(family, seed=0, **overrides):
     with torch.no_grad():
         for parameter in hf.parameters():
             noise = 0.2 * torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(parameter + noise if parameter.ndim == 1 and len(parameter.unique()) == 1 else noise)
+            parameter.copy_(
+                parameter + noise if parameter.ndim == 1 and len(parameter.unique()) == 1 else noise
+            )
     return hf.eval()
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 LEAST_MULTIPLIES = 4_000_000  # below this, setting up the kernel costs more than it saves
+CALLS_BEFORE_COPY = 64
 TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
 tanh_gelu = partial(functional.gelu, approximate="tanh")
 
@@ -28,13 +29,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def activated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`activation(linear(…))`, in one kernel where oneDNN has it."""
-    if activation is tanh_gelu and _suits_onednn(x, weight, bias) and not _is_recorded(x):
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "gelu", [], "tanh")
-    return activation(linear(x, weight, bias))
+class Affine:
+    """`linear` with one weight, and then any activation.
+
+    oneDNN reorders a weight at every call. With `may_copy`, one that is used often keeps that copy.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, may_copy: bool) -> None:
+        self.weight, self.bias, self.operand = weight, bias, weight
+        self.calls_left = CALLS_BEFORE_COPY if may_copy else -1
+
+    def __call__(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        if _is_recorded(x) or not _suits_onednn(x, self.weight, self.bias):
+            return activation(linear(x, self.weight, self.bias))
+        self.calls_left -= 1
+        if self.calls_left == 0:
+            self.operand = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), None)
+        after = ("gelu", [], "tanh") if activation is tanh_gelu else ("none", [], "")
+        y = torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.operand, self.bias, *after)
+        return y if activation is tanh_gelu else activation(y)
 
 
 def grouped_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:

@@ -39,7 +39,7 @@ class Frame:
 class Block:
     def __init__(self, module: nn.Module, family: Family, config: Any, home: torch.device) -> None:
         self.attention = Attention(module, family, config, home)
-        self.mlp = Mlp(module, family, home)
+        self.mlp = Mlp(module, family, config.num_hidden_layers, home)
         self.after_attention, self.after_mlp = (
             step(module, path) for path in family.stream_norms or (None, None)
         )

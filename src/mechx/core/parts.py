@@ -1,15 +1,16 @@
 """The model's own modules as plain functions: projections, norms and MLPs."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mechx.core.batching import CPU_BATCH_BYTES
 from mechx.core.families import EXPERT_BLOCKS, Family
-from mechx.core.kernels import activated_linear, fused, linear
+from mechx.core.kernels import Affine, fused
 
 
 def part(module: nn.Module, path: str) -> Any:
@@ -31,8 +32,9 @@ def step(block: nn.Module, path: str | None) -> Callable[[Tensor], Tensor]:
 class Projection:
     """A linear map. One that is more than a matrix (adapted, quantised, offloaded) is called as it is."""
 
-    def __init__(self, module: Any, home: torch.device) -> None:
-        self.module, self.home = module, home
+    def __init__(self, module: Any, home: torch.device, copies: int = 0) -> None:
+        """`copies` is how many such weights would be copied for speed, if memory allows."""
+        self.module, self.home, self.copies = module, home, copies
         self.transposed = type(module).__name__ == "Conv1D"
         self.inputs: int = module.nx if self.transposed else module.in_features
         self.plain = (
@@ -41,8 +43,12 @@ class Projection:
             and not (module._forward_hooks or module._forward_pre_hooks)
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias) if self.plain else self.module(x).to(self.home)
+    def __call__(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        return self._affine(x, activation) if self.plain else activation(self.module(x).to(self.home))
+
+    @cached_property
+    def _affine(self) -> Affine:
+        return Affine(self.weight, self.bias, 0 < self.copies * self.weight.nbytes <= CPU_BATCH_BYTES)
 
     @cached_property
     def bias(self) -> Tensor | None:
@@ -66,14 +72,15 @@ class Projection:
 class Mlp:
     """`output(neurons(stream))`. A mixture of experts is one step, and has no neurons to name."""
 
-    def __init__(self, block: nn.Module, family: Family, home: torch.device) -> None:
+    def __init__(self, block: nn.Module, family: Family, layers: int, home: torch.device) -> None:
         self.norm, self.out_norm = step(block, family.mlp_norm), step(block, family.mlp_out_norm)
         self.multiplier = getattr(block, "residual_multiplier", 1.0)
         self.experts = first_of(block, EXPERT_BLOCKS)
         self.width = 0
         if not hasattr(self.experts, "experts"):
-            self.up, self.down = (Projection(part(block, path), home) for path in (family.up, family.down))
-            self.gate = Projection(part(block, family.gate), home) if family.gate else None
+            projection = partial(Projection, home=home, copies=3 * layers)
+            self.up, self.down = projection(part(block, family.up)), projection(part(block, family.down))
+            self.gate = projection(part(block, family.gate)) if family.gate else None
             self.activation = fused(part(block, family.activation))
             self.width = self.down.inputs
 
@@ -81,11 +88,9 @@ class Mlp:
         normed = self.norm(stream)
         if not self.width:
             return normed
-        if self.gate is None and self.up.plain:
-            return activated_linear(normed, self.up.weight, self.up.bias, self.activation)
-        up = self.up(normed)
         if self.gate is None:
-            return self.activation(up)
+            return self.up(normed, self.activation)
+        up = self.up(normed)
         gate, up = up.chunk(2, dim=-1) if self.gate.module is self.up.module else (self.gate(normed), up)
         return self.activation(gate) * up
 
