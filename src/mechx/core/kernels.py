@@ -45,7 +45,7 @@ class Affine:
         self.calls_left -= 1
         if self.calls_left == 0:
             self.operand = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), None)
-        after = ("gelu", [], "tanh") if activation is tanh_gelu else ("none", [], "")
+        after: tuple[Any, ...] = ("gelu", [], "tanh") if activation is tanh_gelu else ("none", [], "")
         y = torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.operand, self.bias, *after)
         return y if activation is tanh_gelu else activation(y)
 
