@@ -18,7 +18,7 @@ _found: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 def tail_layers(model: Model) -> list[nn.Module]:
     """The linear layers whose output has a gradient only at the read position of a trial text."""
     if model.kind != "seq2seq" and model.hf not in _found:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             _found[model.hf] = [] if model.hf.get_input_embeddings().weight.is_inference() else _trace(model)
     modules = dict(model.hf.named_modules())
     return [modules[name] for name in _found.get(model.hf, ()) if name in modules]
