@@ -55,6 +55,7 @@ DECODERS = {
         },
     ),
     "olmo2": ("olmo2", GROUPED),
+    "olmoe": ("olmoe", {**EXPERTS, "num_experts": 4, "clip_qkv": 1.5}),
     "granite": (
         "granite",
         {**GROUPED, "residual_multiplier": 0.6, "logits_scaling": 2.0, "embedding_multiplier": 3.0},
@@ -69,6 +70,7 @@ DECODERS = {
     "lora": ("llama", GROUPED),
     "unlisted": ("stablelm", GROUPED),
 }
+MIXTURES = ("mixtral", "qwen3-moe", "olmoe")
 ENCODERS = {
     "bert": ("bert", SIZED),
     "bert-classifier": ("bert", SIZED),

@@ -161,6 +161,16 @@ def test_a_checkpoint_serves_only_its_own_search(tmp_path):
             mechx.acdc(model, task, threshold=0.01, checkpoint=path)
 
 
+def test_a_checkpoint_tells_apart_metrics_of_one_name(tmp_path):
+    def search(token):
+        options = {"threshold": 0.01, "metric": lambda logits, _: logits[:, token]}
+        return mechx.acdc(tiny_model(), tiny_task(), checkpoint=tmp_path / "c.json", **options)
+
+    assert search(5) == search(5)
+    with pytest.raises(mechx.MechxError, match="another metric of that name"):
+        search(6)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -96,6 +96,38 @@ def test_roc():
     assert mechx.roc([half, worse], truth).auc == pytest.approx(47 / 235 * (1 - 100 / len(false)))
 
 
+def test_roc_of_scores_by_node():
+    model = tiny_model()
+    scores, truth = mechx.eap(model, tiny_task(), nodes=True), ["a0.h1->m1", "m1->logits", "a1.h2->logits"]
+    real = [label in ("a0.h1", "m1", "a1.h2") for label in scores.labels]
+    found = mechx.roc([scores, scores], mechx.Circuit.from_edges(model, truth), level="node")
+    assert found.auc == pytest.approx(roc_auc_score(real, abs(scores.values)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, t, c: mechx.roc(mechx.eap(m, t, nodes=True), c), "level='node'"),
+        (lambda m, t, c: mechx.faithfulness(m, t, mechx.eap(m, t), seed=-1), "seed"),
+        (lambda m, t, c: mechx.acdc(m, t, threshold=1, neuron_threshold=1), "granularity='neuron'"),
+        (
+            lambda m, t, c: mechx.assess(m, t, c, metrics=[lambda x, _: x[:, 0], lambda x, _: x[:, 1]]),
+            "Rename",
+        ),
+    ],
+)
+def test_options_that_cannot_be_honoured(call, message):
+    model = tiny_model()
+    with pytest.raises(mechx.MechxError, match=message):
+        call(model, tiny_task(), mechx.Circuit.from_edges(model, ["m0->logits"]))
+
+
+def test_assess_takes_a_lone_metric():
+    model = tiny_model()
+    assessed = mechx.assess(model, tiny_task(), mechx.Circuit.from_edges(model, []), metrics="kl")
+    assert list(assessed.evidence["metrics"]) == ["kl"]
+
+
 @pytest.mark.parametrize("nodes", [False, True])
 def test_faithfulness_is_the_curve_of_evaluated_circuits(nodes):
     model, task = tiny_model(num_hidden_layers=3), tiny_task()

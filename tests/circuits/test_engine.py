@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from naive import Naive
-from tiny import DECODERS, pretrained, snapshot, tiny_hf, tiny_model, tiny_task, tokenizer
+from tiny import DECODERS, MIXTURES, pretrained, snapshot, tiny_hf, tiny_model, tiny_task, tokenizer
 
 import mechx
 from mechx.circuits.scope import graph_of
@@ -39,7 +39,7 @@ def test_all_edges_are_the_clean_run_and_none_the_corrupt(family):
     full, empty = random_circuit(model, 1), random_circuit(model, 0)
     expected = [plain_logit_diff(model, task, side) for side in ("clean", "corrupt")]
     assert mechx.evaluate(model, task, [full, empty], metric="logit_diff") == approx(expected)
-    if family not in ("mixtral", "qwen3-moe"):
+    if family not in MIXTURES:
         full.neurons["m0"] = dict.fromkeys(
             range(model.network().blocks[0].mlp.width), 1.0
         )  # takes the engine
@@ -126,7 +126,19 @@ def test_necessity(family):
 
 @pytest.mark.parametrize("family", DECODERS)
 def test_eap_is_the_difference_times_autograds_gradient(family):
-    model, task = tiny_model(family), tiny_task()
+    check_eap_against_autograd(tiny_model(family), tiny_task())
+
+
+def test_eap_through_a_layer_norm_across_heads_and_a_norm_of_no_known_kind():
+    hf = tiny_hf("olmoe")
+    hf.model.layers[1].self_attn.q_norm = torch.nn.LayerNorm(32)
+    check_eap_against_autograd(mechx.Model(hf, tokenizer()), tiny_task())
+    hf.model.layers[1].input_layernorm = torch.nn.Tanh()
+    with pytest.raises(mechx.MechxError, match="neither LayerNorm nor RMSNorm"):
+        mechx.eap(mechx.Model(hf, tokenizer()), tiny_task())
+
+
+def check_eap_against_autograd(model, task):
     naive, probes = Naive(model, task), {}
 
     def probe(receiver, heard):

@@ -189,6 +189,8 @@ def test_the_logit_lens_norms_each_layer_afresh():
         ("gpt2", lambda m, t: mechx.attribution_patch(m, t, metric="kl", direction="corrupt"), "steps=5"),
         ("gpt2", lambda m, t: mechx.path_patch(m, t, receivers="embed"), "not a receiver"),
         ("gpt2", lambda m, t: mechx.logit_lens(m, "It is", target="Paris"), "' Paris'"),
+        ("gpt2", lambda m, t: mechx.logit_lens(m, t, target=" to"), "its own answers"),
+        ("gpt2", lambda m, t: mechx.patch(m, t, ["m0"], layers=[1]), "list of sites"),
         ("gemma2", mechx.direct_attribution, "not linear"),
         ("bert", mechx.path_patch, "BertForMaskedLM.*path patching"),
         ("mixtral", lambda m, t: mechx.patch(m, t, "neuron"), "mixture of experts"),

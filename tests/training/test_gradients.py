@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from tiny import DECODERS, ENCODERS, OTHERS, SHAPE, pretrained, snapshot, tiny_hf, tiny_model, tokenizer
+from tiny import (
+    DECODERS,
+    MIXTURES,
+    ENCODERS,
+    OTHERS,
+    SHAPE,
+    pretrained,
+    snapshot,
+    tiny_hf,
+    tiny_model,
+    tokenizer,
+)
 from training_oracle import TEXTS, assert_close, block_weights, dots, flat, records
 
 import mechx
@@ -29,7 +40,7 @@ def test_each_gradient_in_an_uneven_batch_equals_autograd(family):
     tokens = np.array([np.sum(parts["values"], -1) for parts in scores.by_token])
     rests = np.array([parts["rest"] for parts in scores.by_token])
     assert_close(tokens + rests, scores.values)
-    if family not in ("mixtral", "qwen3-moe"):  # experts are not split by token
+    if family not in MIXTURES:  # experts are not split by token
         assert_close(tokens, scores.values)
         assert all(layer.module for layer in Engine(model).layers)
 

@@ -14,7 +14,7 @@ from mechx.circuits.plan import Plan, stages_of
 from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.circuits.trials import Attempt, Trials
 from mechx.core.model import Model
-from mechx.errors import check_number
+from mechx.errors import MechxError, check_number
 from mechx.files import PathLike
 from mechx.progress import progress_bar
 from mechx.tasks.metrics import MetricLike
@@ -57,6 +57,8 @@ def acdc(
             threshold / 100 if neuron_threshold is None else neuron_threshold
         )
         check_number("neuron_threshold", neuron_threshold)
+    elif neuron_threshold is not None:
+        raise MechxError("neuron_threshold= needs granularity='neuron'.")
     store = Checkpoint(checkpoint, study, options) if checkpoint else None
     settled = store.read() if store else Settled()
     with study.running(), progress_bar("ACDC", len(graph), progress) as advance:

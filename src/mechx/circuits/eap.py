@@ -1,5 +1,6 @@
 """Edge attribution patching: every edge's effect to first order, from a few backward passes."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -14,7 +15,8 @@ from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.core.batching import check_finite, wide
 from mechx.core.kernels import linear
 from mechx.core.model import Model
-from mechx.core.network import VECTORS, Trace
+from mechx.core.network import PROJECTED, Trace
+from mechx.core.pullback import Pullback, Shared
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
@@ -22,8 +24,6 @@ from mechx.tasks.gradients import AUTOGRAD_STREAMS, gradients_at
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Study
 from mechx.tasks.task import Task
-
-CPU_HEADS_AT_ONCE = 4  # their inputs stay in the processor's cache
 
 
 def eap(
@@ -64,6 +64,7 @@ def eap(
         labels, values = graph.edges, matrix[graph.full]
     options = {"task": task.name, "pairs": len(task), "metric": study.metric.name, "steps": steps}
     options |= {"ablation": ablation, "granularity": granularity, "nodes": nodes}
+    options |= {"mlps": mlps} if split else {}
     return Scores(
         values, labels, "eap" if steps == 1 else "eap-ig", model.name, options, info={"graph": asdict(graph)}
     )
@@ -76,66 +77,85 @@ def attribute(
     study, network = ablation.study, ablation.study.network
     edges = wide(torch.zeros(graph.full.shape, dtype=study.model.dtype, device=network.device))
     neurons = {layer: edges.new_zeros(network.blocks[layer].mlp.width) for layer in ablation.split}
+    stream = edges.new_empty(network.config.hidden_size, dtype=study.model.dtype)
+    pullbacks = [Pullback(block.attention, stream) for block in network.blocks]
     with progress_bar("EAP", len(study.task), progress) as advance:
         for batch in ablation.batches(streams=graph.heads + AUTOGRAD_STREAMS):
-            _add_batch(
-                Engine(ablation, batch, clean=ablation.outputs), ablation, graph, steps, edges, neurons
-            )
+            engine = Engine(ablation, batch, clean=ablation.outputs)
+            _add_batch(engine, ablation, graph, steps, pullbacks, edges, neurons)
+            del engine
             advance(len(batch))
 
     def mean(total: Tensor) -> np.ndarray:
         return check_finite(total, "the gradients of EAP").cpu().double().numpy() / (steps * len(study.task))
 
-    return mean(edges), {layer: mean(total) for layer, total in neurons.items()}
+    return mean(edges) * graph.full, {layer: mean(total) for layer, total in neurons.items()}
 
 
 def _add_batch(
-    engine: Engine, ablation: Ablation, graph: Graph, steps: int, edges: Tensor, neurons: dict[int, Tensor]
+    engine: Engine,
+    ablation: Ablation,
+    graph: Graph,
+    steps: int,
+    pullbacks: Sequence[Pullback],
+    edges: Tensor,
+    neurons: dict[int, Tensor],
 ) -> None:
-    points = [*engine.network.every("resid_pre", *VECTORS, "mlp_in"), *ablation.outputs]
+    """A score is linear in the gradient, so the steps' are summed first, and meet the senders once."""
+    network, tokens = engine.network, engine.batch.layout.moving
+    points = [*network.every("resid_pre", *PROJECTED, "mlp_in"), *ablation.outputs]
+    *stages, logits = stages_of(graph)
+    attention, singles = stages[::2], [*stages[1::2], logits]
+    at_singles = edges.new_zeros(len(singles), tokens, network.config.hidden_size)
+    at_heads = [edges.new_zeros(()) for _ in attention]
     for step in range(steps):
         cleanness = 1.0 if steps == 1 else step / steps
         values, gradients = gradients_at(engine.runs, engine.ablated["embed", 0], cleanness, points)
         if step == 0:
             clean = values if steps == 1 else engine.runs.clean
             differences = _all_differences(engine, graph, clean)
-        for stage in stages_of(graph):
-            heard, reach = _input_gradients(engine, stage, values, gradients), graph.reach[stage.receivers[0]]
-            rows = slice(stage.receivers.start, stage.receivers.stop)
-            edges[rows, :reach] += linear(differences[:reach, : heard.shape[1]], heard).T
+        for total, point in zip(at_singles, [*network.every("mlp_in"), ("final", 0)], strict=True):
+            total[: gradients[point].shape[1]] += gradients[point][0]
+        shared = []
+        for layer, (stage, pullback) in enumerate(zip(attention, pullbacks, strict=True)):
+            tapped = ([trace[kind, layer][:, 0] for kind in PROJECTED] for trace in (values, gradients))
+            own, terms = pullback.factors(values["resid_pre", layer][0], *tapped)
+            at_heads[layer] = own.add_(at_heads[layer])
+            shared += [(stage, term) for term in terms]
+        _subtract_shared(edges, differences, shared)
         for layer, total in neurons.items():
             gradient = gradients["neuron", layer]
             gap = wide(clean["neuron", layer]) - engine.ablated["neuron", layer][:, : gradient.shape[1]]
             total += (gap * gradient).sum(dim=(0, 1))
         del values, gradients
+    differences = differences.flatten(1)
+    edges[[stage.receivers[0] for stage in singles]] += linear(at_singles.flatten(1), differences)
+    heard = edges.new_empty(len(attention[0].receivers), *at_singles.shape[1:])
+    for stage, pullback, own in zip(attention, pullbacks, at_heads, strict=True):
+        torch.bmm(own, pullback.weights(), out=heard)
+        earlier = differences[: stage.senders.start]
+        _block(edges, stage).add_(linear(earlier, heard.flatten(1)).T)
 
 
 def _all_differences(engine: Engine, graph: Graph, clean: Trace) -> Tensor:
-    """[sender, token × width]. Tokens that a sender was not run at are never read."""
+    """[sender, token, width], and zero at tokens that a sender was not run at."""
     embedding = engine.start().differences[0]
-    differences = embedding.new_empty(len(graph.senders), embedding.numel())
-    differences[0] = embedding.flatten()
+    differences = embedding.new_zeros(len(graph.senders), *embedding.shape[1:])
+    differences[:1] = embedding
     for stage in stages_of(graph)[:-1]:
-        own = engine.differences(clean, stage).flatten(1)
+        own = engine.differences(clean, stage)[:, 0]
         differences[stage.senders.start : stage.senders.stop, : own.shape[1]] = own
     return differences
 
 
-def _input_gradients(engine: Engine, stage: Stage, values: Trace, gradients: Trace) -> Tensor:
-    """At the input of each of a stage's receivers, before its norm, as [receiver, token × width]."""
-    if stage.kind != "attention":
-        return wide(gradients[("final", 0) if stage.kind == "logits" else ("mlp_in", stage.layer)]).flatten(1)
-    attention, stream = engine.network.blocks[stage.layer].attention, values["resid_pre", stage.layer]
-    heard = wide(stream[:0]).new_empty(len(VECTORS), attention.heads, stream.numel())
-    at_once = CPU_HEADS_AT_ONCE if stream.is_cpu else attention.heads
-    for kind, name in enumerate(VECTORS):
-        for first in range(0, attention.heads, at_once):
-            heads = range(first, min(first + at_once, attention.heads))
-            inputs = stream.expand(len(heads), -1, -1, -1).contiguous().requires_grad_()
-            with torch.enable_grad():
-                vectors = attention.project(kind, inputs, heads, engine.frame.positions[stage.layer])
-            (gradient,) = torch.autograd.grad(
-                vectors, inputs, gradients[name, stage.layer][first : heads.stop]
-            )
-            heard[kind, first : heads.stop] = gradient.flatten(1)
-    return heard.flatten(0, 1)
+def _subtract_shared(edges: Tensor, differences: Tensor, shared: Sequence[tuple[Stage, Shared]]) -> None:
+    if shared:
+        directions = torch.stack([term.direction for _, term in shared], dim=1)
+        overlaps = directions @ differences.permute(1, 2, 0)  # [token, direction, sender]
+        for (stage, term), overlap in zip(shared, overlaps.unbind(1), strict=True):
+            _block(edges, stage).sub_(term.amounts @ overlap[:, : stage.senders.start])
+
+
+def _block(edges: Tensor, stage: Stage) -> Tensor:
+    """The edges into a layer's heads."""
+    return edges[stage.receivers.start : stage.receivers.stop, : stage.senders.start]

@@ -49,7 +49,7 @@ class Engine:
         self.network, self.batch = ablation.study.network, batch
         self.runs, self.ablated = ablation.runs(batch, clean)
         self.frame = self.runs.clean_frame
-        self.tokens = (0, batch.layout.reads, batch.layout.moving)  # for each level of need
+        self.tokens_for = (0, batch.layout.reads, batch.layout.moving)  # for each level of need
 
     def start(self) -> State:
         """Before any run, only the embedding is known."""
@@ -174,7 +174,7 @@ class _Pass:
     def _single(self, stage: Stage, stale: list[int]) -> None:
         """An MLP, or the logits."""
         engine, layer = self.engine, stage.layer
-        tokens = engine.tokens[self.plan.reads[stale[0]]]
+        tokens = engine.tokens_for[self.plan.input_need[stale[0]]]
         heard = self.new.known[stale[0]] = self._hear(stage, stale, tokens)[0]
         if stage.kind == "mlp":
             mlp = engine.network.blocks[layer].mlp
@@ -191,8 +191,8 @@ class _Pass:
         attention, positions = engine.network.blocks[layer].attention, engine.frame.positions[layer]
         first, count = stage.receivers.start, attention.heads
         prefix = prefix_of(engine.ablated, layer, engine.batch.layout)
-        for need, receivers in _grouped(stale, plan.reads[stale].tolist()).items():
-            heard = self._hear(stage, receivers, engine.tokens[need])
+        for need, receivers in _grouped(stale, plan.input_need[stale].tolist()).items():
+            heard = self._hear(stage, receivers, engine.tokens_for[need])
             kinds = _grouped(receivers, [(receiver - first) // count for receiver in receivers])
             for (kind, members), inputs in zip(
                 kinds.items(), _split(heard, map(len, kinds.values())), strict=True
@@ -208,7 +208,7 @@ class _Pass:
             qkv = [
                 stack([self.known[first + kind * count + h] for h in heads]) for kind in (QUERY, KEY, VALUE)
             ]
-            z, tokens = attention.attend(qkv, heads, positions), engine.tokens[need]
+            z, tokens = attention.attend(qkv, heads, positions), engine.tokens_for[need]
             if attention.coupled:
                 differences = (
                     wide(attention.shares(z, heads)) - engine.ablated["head", layer][..., :tokens, :]

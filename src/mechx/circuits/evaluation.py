@@ -77,7 +77,7 @@ def assess(
     task: Task,
     circuit: Circuit,
     *,
-    metrics: Sequence[MetricLike] | None = None,
+    metrics: MetricLike | Sequence[MetricLike] | None = None,
     ablation: AblationName | None = None,
     batch_size: int | None = None,
 ) -> Circuit:
@@ -85,8 +85,11 @@ def assess(
 
     Give pairs that the search did not see. The metrics default to KL and the logit difference.
     """
+    metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
     metrics = metrics or [name for name in usable_metrics(task) if name in ("kl", "logit_diff")]
     study = Study(model, task, *metrics, batch_size=batch_size)
+    if len({metric.name for metric in study.metrics}) < len(metrics):
+        raise MechxError("The evidence is kept by each metric's name, and two have the same. Rename one.")
     wiring, kind = wiring_of(model, circuit), ablation_of([circuit], ablation)
     values = measure_wirings(study, kind, [wiring, *extremes(circuit.graph)]).mean(axis=-1)
     by_metric = {

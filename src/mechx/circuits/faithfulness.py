@@ -50,6 +50,7 @@ def faithfulness(
     1 and the curve by magnitude, where less is better.
     """
     check_count("random_orders", random_orders)
+    check_count("seed", seed, least=0)
     graph = selection.graph_of_scores(scores)
     study = Study(model, task, metric, batch_size=batch_size)
     check_fits(model, graph, scores.model)
@@ -78,6 +79,7 @@ def faithfulness(
             "metric": study.metric.name,
             "ablation": kind,
             "scores": scores.method,
+            "random_orders": random_orders,
         },
         seed,
         axes=[["by signed score", "by magnitude", "random"]],
@@ -119,9 +121,9 @@ def necessity(
             state.adopt(engine.run(plan, state, neurons=wiring.neurons), 0)
             whole = engine.runs.measure(state.final)
             without = whole.repeat(len(edges), 1)
-            for receiver in {receiver for receiver, _ in edges if plan.reads[receivers[receiver]].any()}:
+            for receiver in {receiver for receiver, _ in edges if plan.input_need[receivers[receiver]].any()}:
                 rows, into = receivers[receiver], [i for i, edge in enumerate(edges) if edge[0] == receiver]
-                tokens = engine.tokens[plan.reads[rows].max()]
+                tokens = engine.tokens_for[plan.input_need[rows].max()]
                 heard = engine.hear(
                     stage_of[rows[0]], (state.differences[s] for s in plan.sources[rows[0]]), tokens
                 )

@@ -113,11 +113,6 @@ class Graph:
             mask[self.locate(edge)] = True
         return mask
 
-    def matrix(self, vector: np.ndarray) -> np.ndarray:
-        matrix = np.zeros(self.full.shape, vector.dtype)
-        matrix[self.full] = vector
-        return matrix
-
     def prune(self, mask: np.ndarray) -> np.ndarray:
         """Only the edges on a path from the embedding to the logits."""
         fed = np.zeros(len(self.senders) + 1, bool)

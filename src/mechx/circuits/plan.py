@@ -39,7 +39,7 @@ class Plan:
     def __init__(self, graph: Graph, mask: np.ndarray, coupled: bool, first: int = 0) -> None:
         self.stages = stages_of(graph)[first:]
         self.need = np.zeros(len(graph.senders), np.int8)  # of each sender's output
-        self.reads = np.zeros(len(graph.receivers), np.int8)  # of each receiver's input
+        self.input_need = np.zeros(len(graph.receivers), np.int8)  # of each receiver's input
         self.sources: dict[int, tuple[int, ...]] = {}  # of each live receiver
         for stage in reversed(self.stages):
             own = self.need[stage.senders.start : stage.senders.stop]
@@ -47,12 +47,12 @@ class Plan:
             if stage.kind == "attention":
                 if coupled:
                     own[:] = own.max()
-                self.reads[rows] = np.concatenate([own, *[MOVING * (own > DEAD)] * 2])
+                self.input_need[rows] = np.concatenate([own, *[MOVING * (own > DEAD)] * 2])
             else:
-                self.reads[rows] = READS if stage.kind == "logits" else own
-            live = stage.receivers.start + np.flatnonzero(self.reads[rows])
+                self.input_need[rows] = READS if stage.kind == "logits" else own
+            live = stage.receivers.start + np.flatnonzero(self.input_need[rows])
             if len(live):
-                np.maximum(self.need, (mask[live] * self.reads[live, None]).max(axis=0), out=self.need)
+                np.maximum(self.need, (mask[live] * self.input_need[live, None]).max(axis=0), out=self.need)
             self.rewire(mask, live.tolist())
 
     def rewire(self, mask: np.ndarray, receivers: Iterable[int]) -> None:

@@ -53,8 +53,7 @@ def roc(
     results: Sequence[Scores | Circuit] = found if isinstance(found, Sequence) else [found]
     if not results:
         raise MechxError("roc needs scores or at least one circuit.")
-    graph = selection.graph_of_scores(found) if isinstance(found, Scores) else results[0].graph
-    others = [result.graph for result in results if isinstance(result, Circuit)]
+    graph, *others = (r.graph if isinstance(r, Circuit) else selection.graph_of_scores(r) for r in results)
     if any(other != graph for other in others) or graph.finest != reference.graph.finest:
         raise MechxError(
             f"These were not all found on the graph of the reference circuit, {reference.graph}."
@@ -68,15 +67,22 @@ def roc(
         np.maximum.at(nodes, graph.owner, matrix.max(axis=1))
         return nodes[1:-1]
 
+    def merit_of(result: Scores | Circuit) -> np.ndarray:
+        if isinstance(result, Circuit):
+            return items(graph.mask(result.edges) * 1.0)
+        if not result.options.get("nodes"):
+            return items(np.nan_to_num(np.abs(selection.score_matrix(result))))
+        if level == "edge":
+            raise MechxError("These scores are by node, so give level='node'.")
+        owners = [graph.sender_index[label.partition(".n")[0]] for label in result.labels]
+        return np.abs(np.bincount(owners, result.values, len(graph.senders)))[1:]
+
     true = items(graph.coarsen(reference.graph.refine(reference.graph.mask(reference.edges)) * 1.0)) > 0
     if true.all() or not true.any():
         raise MechxError(f"The reference circuit has every {level} or none, so the rates are not defined.")
     points = [(0.0, 0.0), (1.0, 1.0)]
     for result in results:
-        matrix = (
-            graph.mask(result.edges) * 1.0 if isinstance(result, Circuit) else selection.score_matrix(result)
-        )
-        merit = items(np.nan_to_num(np.abs(matrix)))
+        merit = merit_of(result)
         order = np.argsort(-merit)
         ends = np.flatnonzero(np.diff(merit[order], append=-1))
         false_rate, true_rate = (np.cumsum(kind[order])[ends] / kind.sum() for kind in (~true, true))

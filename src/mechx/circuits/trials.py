@@ -51,7 +51,7 @@ class Bench:
     def attempt(self, plan: Plan, attempt: Attempt) -> None:
         engine, trials = self.engine or self._build(plan), self.trials
         self.state.adopt(engine.run(plan, self.state, neurons=trials.neurons), 0)
-        tokens = engine.tokens[plan.reads[list(attempt.receivers)].max()]
+        tokens = engine.tokens_for[plan.input_need[list(attempt.receivers)].max()]
         differences = self.state.differences
         if self.heard is None:
             heard = (differences[sender] for sender in plan.sources[attempt.receivers[0]])
@@ -122,7 +122,7 @@ class Trials:
         network, layout = self.ablation.study.network, self.benches[0].batch.layout
         counts, owners = (0, layout.reads, layout.moving), self.graph.owner[list(receivers)]
         need = np.append(plan.need, READS)[owners].max()
-        tokens = max(counts[need], counts[plan.reads[list(receivers)].max()] // 4)
+        tokens = max(counts[need], counts[plan.input_need[list(receivers)].max()] // 4)
         fitting = variants_at_once(network.device, tokens, bytes_per_token(network))
         return fitting if self.benches[-1].resident else max(fitting, WORTH_A_REBUILD)
 

@@ -47,7 +47,10 @@ class Attention:
         self.projections = [Projection(part(module, path), home) for path in family.qkv]
         self.out = Projection(part(block, family.out), home)
         self.width = self.out.inputs // self.heads
-        self.vector_norms = [first_of(module, QUERY_NORMS), first_of(module, KEY_NORMS), None]
+        found = {QUERY: first_of(module, QUERY_NORMS), KEY: first_of(module, KEY_NORMS)}
+        norms = {kind: norm for kind, norm in found.items() if norm is not None}
+        self.head_norms = {kind: norm for kind, norm in norms.items() if norm.weight.numel() == self.width}
+        self.spanning_norms = {kind: norm for kind, norm in norms.items() if kind not in self.head_norms}
         self.scale = getattr(module, "scaling", self.width**-0.5)
         self.cap = getattr(module, "attn_logit_softcapping", None)
         self.clip = getattr(config, "clip_qkv", None)
@@ -57,29 +60,42 @@ class Attention:
         self.coupled = family.attention_out_norm is not None
         self._epsilon = _epsilon(part(block, family.attention_out_norm)) if family.attention_out_norm else 0
 
-    def vectors(self, stream: Tensor, positions: Positions) -> list[Tensor]:
-        """Every head's query, key and value from one input. Shared keys and values are repeated."""
+    def projected(self, stream: Tensor) -> Sequence[Tensor]:
+        """q, k and v as the projections give them, each [..., head, width]."""
         normed = self.norm(stream)
-        split = self._split([projection(normed) for projection in self.projections])
+        return self._split([projection(normed) for projection in self.projections])
+
+    def vectors(
+        self, stream: Tensor, positions: Positions, taps: Sequence[Callable[[Tensor], Tensor] | None]
+    ) -> list[Tensor]:
+        """Every head's query, key and value from one input. `taps` see them where the heads part ways."""
         vectors = []
-        for kind, x in enumerate(split):
-            x = self._finish(kind, self._norm_vectors(kind, x).movedim(-2, 0), positions)
-            vectors.append(x if len(x) == self.heads else x.repeat_interleave(self.heads // len(x), dim=0))
+        for kind, (x, tap) in enumerate(zip(self.projected(stream), taps, strict=True)):
+            x = self._norm_across(kind, x)
+            x = tap(self.by_head(x)) if tap else x.movedim(-2, 0)
+            vectors.append(self.repeated(self._finish(kind, x, positions)))
         return vectors
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """[..., head, width] as [head, ..., width], `repeated`."""
+        return self.repeated(x.movedim(-2, 0))
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """Shared keys or values, once for each head that uses them."""
+        return x if len(x) == self.heads else x.repeat_interleave(self.heads // len(x), dim=0)
 
     def project(self, kind: int, inputs: Tensor, heads: Sequence[int], positions: Positions) -> Tensor:
         """The query, key or value of each of `heads`, each from its own input."""
-        weights, biases = self._by_head[kind]
+        weights, biases = self.head_weights[kind]
         shared = [head * len(weights) // self.heads for head in heads]
-        normed, norm = self.norm(inputs.to(weights.dtype)), self.vector_norms[kind]
-        if norm is not None and norm.weight.numel() != self.width:  # the norm spans all heads
-            x = self._norm_vectors(kind, self.projections[kind](normed).unflatten(-1, (-1, self.width)))
+        normed = self.norm(inputs.to(weights.dtype))
+        if kind in self.spanning_norms:
+            x = self._norm_across(kind, self.projections[kind](normed).unflatten(-1, (-1, self.width)))
             x = torch.stack([x[index, ..., head, :] for index, head in enumerate(shared)])
         else:
             x = grouped_linear(normed, [weights[head] for head in shared])
             if biases is not None:
                 x = x + torch.stack([biases[head] for head in shared])[:, None, None]
-            x = self._norm_vectors(kind, x)
         return self._finish(kind, x, positions)
 
     def attend(
@@ -133,19 +149,21 @@ class Attention:
         return by_head[0].split([self.heads, shared, shared], dim=-2)
 
     @cached_property
-    def _by_head(self) -> list[tuple[Tensor, Tensor | None]]:
+    def head_weights(self) -> list[tuple[Tensor, Tensor | None]]:
+        """For q, k and v: the weights as [head, head width, width], and the biases."""
         weights = [w.permute(1, 2, 0) for w in self._split([p.weight.T for p in self.projections])]
         if all(p.bias is None for p in self.projections):
             return [(weight, None) for weight in weights]
         biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in self.projections]
         return list(zip(weights, self._split(biases), strict=True))
 
-    def _norm_vectors(self, kind: int, x: Tensor) -> Tensor:
-        if (norm := self.vector_norms[kind]) is None:
-            return x
-        return norm(x if norm.weight.numel() == self.width else x.flatten(-2)).to(x.device).reshape(x.shape)
+    def _norm_across(self, kind: int, x: Tensor) -> Tensor:
+        norm = self.spanning_norms.get(kind)
+        return x if norm is None else norm(x.flatten(-2)).to(x.device).reshape(x.shape)
 
     def _finish(self, kind: int, x: Tensor, positions: Positions) -> Tensor:
+        if kind in self.head_norms:
+            x = self.head_norms[kind](x).to(x.device)
         if self.clip:
             x = x.clamp(-self.clip, self.clip)
         if kind == VALUE or positions.rotary is None:

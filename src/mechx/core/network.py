@@ -24,6 +24,7 @@ Point = tuple[str, int]  # a kind of site (see sites.KINDS) and its layer
 Tap = Callable[[Tensor], Tensor]
 Trace = dict[Point, Tensor]
 INPUTS = ("q", "k", "v")
+PROJECTED = ("projected_q", "projected_k", "projected_v")  # before rotation and any norm of one head
 VECTORS = ("query", "key", "value")
 
 
@@ -146,7 +147,7 @@ class Network:
 
         attention, heads = block.attention, range(self.heads)
         stream = tap("resid_pre", stream)
-        vectors = attention.vectors(stream, positions)
+        vectors = attention.vectors(stream, positions, [taps.get(kind) for kind in PROJECTED])
         for kind in (QUERY, KEY, VALUE):
             if INPUTS[kind] in taps:
                 inputs = taps[INPUTS[kind]](stream.expand(self.heads, -1, -1, -1))

@@ -13,11 +13,11 @@ from mechx.core.scores import Scores
 from mechx.core.sites import BY_HEAD
 from mechx.errors import MechxError, check_count
 from mechx.patching.sweep import Sweep, Sweepable
-from mechx.patching.transplant import Direction, Transplant, cheapest
+from mechx.patching.transplant import Direction, Transplant, cheapest, is_restoring
 from mechx.progress import progress_bar
 from mechx.tasks.gradients import AUTOGRAD_STREAMS, gradients_at
 from mechx.tasks.metrics import MetricLike
-from mechx.tasks.study import Study
+from mechx.tasks.study import Runs, Study
 from mechx.tasks.tally import Tally
 from mechx.tasks.task import Task
 
@@ -66,7 +66,7 @@ def patch(
                     effects[rows, where] = transplant.effects(transplant.final({point: tap})).double()
                     advance(len(rows) * len(batch) / len(moving))
             tally.add(effects.flatten(0, 1))
-    options = {"sites": sites, "direction": direction, "by_position": by_position}
+    options = {"sites": sites, "direction": direction, "by_position": by_position, "layers": layers}
     return tally.scores(study, "patch", sweep.axes, options, cell=sweep.cell)
 
 
@@ -91,26 +91,35 @@ def attribution_patch(
     if study.metric.is_kl and direction == "corrupt" and steps == 1:
         raise MechxError("KL has no gradient on the clean run, so every estimate would be 0. Use steps=5.")
     sweep, tally = Sweep.of(study, sites, layers, by_position), Tally()
-    groups, places = _by_point(study, sweep), sweep.positions or 1
+    groups, places, restoring = _by_point(study, sweep), sweep.positions or 1, is_restoring(direction)
+    points = list(groups)
+    members = [torch.tensor(group, device=model.device).T for group in groups.values()]
     with study.running():
         for batch in study.batches(streams=2 * _streams(study, groups) + AUTOGRAD_STREAMS):
-            transplant = Transplant(study, batch, direction, groups)
+            runs = Runs(study, batch, points, points, lead="clean" if restoring else "corrupt")
+            donor = runs.clean if restoring else runs.corrupt
             # Fed answer tokens fall in a last, spare place.
             bins = (sweep.position_of(batch) * by_position).clamp(max=places) * len(batch) + batch.token_pair
             effects = torch.zeros(len(sweep.sites), (places + 1) * len(batch), device=batch.device).double()
             for step in range(steps):
-                cleanness = step / steps if direction == "restore" else 1 - step / steps
-                start = transplant.runs.corrupt_frame.embedding
-                _, gradients = gradients_at(transplant.runs, start, cleanness, list(groups))
-                for point, members in groups.items():
-                    rows, indices = torch.tensor(members, device=batch.device).T
-                    by_token = _by_part(point[0], wide(transplant.gap(point)) * gradients[point])[indices]
-                    effects[rows] += effects.new_zeros(len(rows), effects.shape[1]).index_add(
-                        1, bins[: by_token.shape[1]], by_token.double()
-                    )
-            scale = (1 if direction == "restore" else -1) / steps
+                cleanness = step / steps if restoring else 1 - step / steps
+                values, gradients = gradients_at(runs, runs.corrupt_frame.embedding, cleanness, points)
+                if step == 0:  # this is the run that would be patched
+                    gaps = {p: wide(donor[p][..., : x.shape[-2], :]) - x for p, x in values.items()}
+                for point, (rows, indices) in zip(points, members, strict=True):
+                    by_token = _by_part(point[0], gaps[point] * gradients[point])
+                    by_bin = by_token.new_zeros(effects.shape[1], by_token.shape[1])
+                    effects[rows] += by_bin.index_add_(0, bins[: len(by_token)], by_token).T[indices]
+                del values, gradients
+            scale = (1 if restoring else -1) / steps
             tally.add(scale * effects.unflatten(1, (places + 1, -1))[:, :places].flatten(0, 1))
-    options = {"sites": sites, "direction": direction, "by_position": by_position, "steps": steps}
+    options = {
+        "sites": sites,
+        "direction": direction,
+        "by_position": by_position,
+        "layers": layers,
+        "steps": steps,
+    }
     return tally.scores(study, "attribution_patch", sweep.axes, options, cell=sweep.cell)
 
 
@@ -146,6 +155,6 @@ def _swap(kind: str, donor: Tensor, indices: Tensor, tokens: Tensor) -> Tap:
 
 
 def _by_part(kind: str, products: Tensor) -> Tensor:
-    """[head or neuron, token], with the whole as a last row."""
-    parts = products[0].T if kind == "neuron" else products.sum(dim=-1).flatten(0, -2)
-    return torch.cat([parts, parts.sum(dim=0, keepdim=True)])
+    """[token, head or neuron], with the whole as a last column."""
+    parts = products[0] if kind == "neuron" else products.sum(dim=-1).flatten(0, -2).T
+    return torch.cat([parts, parts.sum(dim=1, keepdim=True)], dim=1)

@@ -7,6 +7,7 @@ from mechx.core.batching import wide
 from mechx.core.layout import Layout
 from mechx.core.model import Model
 from mechx.core.network import Network, Trace
+from mechx.core.norms import Norm
 from mechx.core.scores import Scores
 from mechx.core.sites import Site
 from mechx.errors import MechxError
@@ -26,6 +27,8 @@ def logit_lens(
     there; `.predictions` holds each layer's own choice. For a task: the metric on its clean prompts.
     """
     if isinstance(text, Task):
+        if target is not None:
+            raise MechxError("target= is for a text. A task has its own answers.")
         return _lens_on_task(Study(model, text, metric))
     if not isinstance(text, str) or model.kind == "classifier":
         raise MechxError("logit_lens takes a Task, or a text for a language model.")
@@ -77,9 +80,10 @@ def direct_attribution(model: Model, task: Task, *, batch_size: int | None = Non
         for batch in study.batches(streams=4, skip=False):
             runs = Runs(study, batch, (), network.every("embed", "z", "mlp"))
             answer, wrong = network.unembedding.weight[batch.candidates.token[:, :, 0, 0]].unbind(1)
-            direction = (
-                _before_norm(network, runs.clean["final", 0][0], wide(answer) - wrong) * network.logit_scale
-            )
+            final = runs.clean["final", 0][0]
+            norm = Norm(network.final_norm, final)
+            direction = norm.centred((wide(answer) - wrong) * norm.gain) * norm.at(final)[0]
+            direction *= network.logit_scale
             shares = (wide(_written(network, runs.clean, len(batch))) * direction).sum(dim=-1)
             tally.add(torch.cat([shares, runs.measure(runs.clean["final", 0]) - shares.sum(dim=0)]))
     return tally.scores(study, "direct_attribution", [[*labels, "bias"]], {})
@@ -112,23 +116,3 @@ def _written(network: Network, trace: Trace, reads: int) -> Tensor:
         shares = block.attention.shares(trace["z", layer][..., :reads, :], range(network.heads))
         parts += [shares[:, 0], trace["mlp", layer][:, :reads]]
     return torch.cat(parts)
-
-
-def _before_norm(network: Network, stream: Tensor, direction: Tensor) -> Tensor:
-    """A direction after the final norm, as one before it. The norm's constants are read off its outputs."""
-    ones = torch.ones_like(stream[:1])
-    signs = ones * (-1) ** torch.arange(ones.shape[-1], device=ones.device)
-    bias, at_ones, at_signs, normed = (
-        wide(network.final_norm(x).to(stream.device)) for x in (0 * ones, 64 * ones, 64 * signs, stream)
-    )
-    gain = (at_signs - bias) * signs
-    centres = (at_ones - bias).norm() < 0.5 * gain.norm()
-
-    def centred(x: Tensor) -> Tensor:
-        return x - centres * x.mean(dim=-1, keepdim=True)
-
-    unscaled = gain * centred(wide(stream))
-    scale = ((normed - bias) * unscaled).sum(dim=-1, keepdim=True) / unscaled.square().sum(
-        dim=-1, keepdim=True
-    )
-    return centred(direction * gain) * scale

@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from mechx.core.batching import MOST_VARIANTS
 from mechx.core.model import Model
 from mechx.core.network import INPUTS, Network, Point, Tap
 from mechx.core.scores import Scores
 from mechx.core.sites import Site, parse_site
 from mechx.errors import MechxError
 from mechx.patching.sweep import Sweep
-from mechx.patching.transplant import Direction, Transplant
+from mechx.patching.transplant import Direction, Transplant, cheapest
 from mechx.progress import progress_bar
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Study
@@ -53,12 +54,14 @@ def path_patch(
     heard = [
         row for row, site in enumerate(sweep.sites) if any(_feeds(network, site, point) for point in inputs)
     ]
+    points = {cheapest(site, network).point for site in sweep.sites}
     with study.running(), progress_bar("Path patching", len(heard) * len(task), progress) as advance:
-        for batch in study.batches(streams=2 * network.heads + 6):
-            transplant = Transplant(study, batch, direction, {site.point for site in sweep.sites})
+        for batch in study.batches(streams=8 + 2 * network.heads * network.coupled):
+            transplant = Transplant(study, batch, direction, points)
+            at_once = transplant.at_once if set(inputs) != {("logits", 0)} else MOST_VARIANTS
             effects = torch.zeros(len(sweep.sites), len(batch), device=batch.device).double()
-            for start in range(0, len(heard), transplant.at_once):
-                rows = heard[start : start + transplant.at_once]
+            for start in range(0, len(heard), at_once):
+                rows = heard[start : start + at_once]
                 sites = [sweep.sites[row] for row in rows]
                 taps = {point: _adding(transplant, sites, point, heads) for point, heads in inputs.items()}
                 at_logits = taps.pop(("logits", 0), lambda x: x)
@@ -94,13 +97,8 @@ def _adding(transplant: Transplant, senders: Sequence[Site], receiver: Point, he
     """One variant for each sender."""
 
     def gap(sender: Site, x: Tensor) -> Tensor:
-        if not _feeds(transplant.network, sender, receiver):
-            return x.new_zeros(x.shape[-2:])
-        which = slice(None) if sender.index is None else slice(sender.index, sender.index + 1)
-        donor, base = (
-            run[sender.point][which, ..., : x.shape[-2], :] for run in (transplant.donor, transplant.base)
-        )
-        return (donor - base).flatten(0, -3).sum(dim=0)
+        feeds = _feeds(transplant.network, sender, receiver)
+        return transplant.written(sender, x.shape[-2]) if feeds else x.new_zeros(x.shape[-2:])
 
     def tap(x: Tensor) -> Tensor:
         gaps = torch.stack([gap(sender, x) for sender in senders])

@@ -32,6 +32,8 @@ class Sweep:
     def of(
         cls, study: Study, what: Sweepable | Sequence[str], layers: Sequence[int] | None, by_position: bool
     ) -> "Sweep":
+        if layers is not None and not isinstance(what, str):
+            raise MechxError("layers= narrows a kind of site. With a list of sites, name just those wanted.")
         sweep = (
             _of_kind(study.network, what, layers) if isinstance(what, str) else _of_names(study.network, what)
         )

@@ -17,10 +17,9 @@ Direction = Literal["restore", "corrupt"]
 
 class Transplant:
     def __init__(self, study: Study, batch: Batch, direction: Direction, points: Iterable[Point]) -> None:
-        check_choice("direction", direction, ("restore", "corrupt"))
         kept = [*points, *study.network.every("resid_pre")]
         self.network, self.runs = study.network, Runs(study, batch, kept, kept)
-        runs, restoring = self.runs, direction == "restore"
+        runs, restoring = self.runs, is_restoring(direction)
         self.frame = runs.corrupt_frame if restoring else runs.clean_frame
         self.base, self.donor = (runs.corrupt, runs.clean) if restoring else (runs.clean, runs.corrupt)
         self.sign = study.metric.sign * (1 if restoring else -1)
@@ -30,10 +29,15 @@ class Transplant:
         held = 4 * (32 * width + 4 * heads * (width + batch.layout.shape[1]))
         self.at_once = variants_at_once(batch.device, batch.layout.moving, held)
 
-    def gap(self, point: Point) -> Tensor:
-        """Donor less base, at the moving tokens."""
-        moving = self.runs.batch.layout.moving
-        return self.donor[point][..., :moving, :] - self.base[point][..., :moving, :]
+    def written(self, sender: Site, tokens: int) -> Tensor:
+        """What a sender adds to the stream at the first `tokens`, donor less base, as [token, width]."""
+        kept = cheapest(sender, self.network)
+        which = slice(None) if kept.index is None else slice(kept.index, kept.index + 1)
+        gap = self.donor[kept.point][which, ..., :tokens, :] - self.base[kept.point][which, ..., :tokens, :]
+        if kept.kind == "z":
+            attention = self.network.blocks[kept.layer].attention
+            gap = attention.shares(gap, range(attention.heads)[which])
+        return gap.flatten(0, -3).sum(dim=0)
 
     def final(self, taps: Mapping[Point, Tap]) -> Tensor:
         """No layer below the first tap is run."""
@@ -44,6 +48,11 @@ class Transplant:
     def effects(self, final: Tensor) -> Tensor:
         """[variant, pair], positive where the clean value supports the behaviour."""
         return self.sign * (self.runs.measure(final) - self._unpatched)
+
+
+def is_restoring(direction: Direction) -> bool:
+    check_choice("direction", direction, ("restore", "corrupt"))
+    return direction == "restore"
 
 
 def cheapest(site: Site, network: Network) -> Site:

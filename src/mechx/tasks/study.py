@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Literal
 
 import torch
 
@@ -44,12 +45,21 @@ class Study:
 
 
 class Runs:
-    """A batch's corrupt and clean runs, each made when first used, with the values at the given points."""
+    """A batch's corrupt and clean runs, each made when first used, with the values at the given points.
+
+    The `lead` run covers all tokens, and holds the keys and values of the fixed ones. The other covers the
+    moving tokens.
+    """
 
     def __init__(
-        self, study: Study, batch: Batch, corrupt: Iterable[Point], clean: Iterable[Point] = ()
+        self,
+        study: Study,
+        batch: Batch,
+        corrupt: Iterable[Point],
+        clean: Iterable[Point] = (),
+        lead: Literal["corrupt", "clean"] = "corrupt",
     ) -> None:
-        self.study, self.network, self.batch = study, study.network, batch
+        self.study, self.network, self.batch, self.lead = study, study.network, batch, lead
         self._corrupt_points, self._clean_points = list(corrupt), list(clean)
         self.skips = batch.layout.moving < batch.layout.total
 
@@ -63,18 +73,20 @@ class Runs:
 
     @cached_property
     def corrupt(self) -> Trace:
-        """Covers all tokens, and holds the keys and values of the fixed ones for other runs."""
-        shared = self.network.every("key", "value") if self.skips else []
-        return self.network.record(self.corrupt_frame, [*self._corrupt_points, *shared])
+        return self._record(self.corrupt_frame, self._corrupt_points, self.lead == "corrupt")
 
     @cached_property
     def clean(self) -> Trace:
-        """Covers the moving tokens."""
-        return self.network.record(self.clean_frame, self._clean_points, earlier=self.prefix)
+        return self._record(self.clean_frame, self._clean_points, self.lead == "clean")
+
+    def _record(self, frame: Frame, points: list[Point], leads: bool) -> Trace:
+        if leads:
+            return self.network.record(frame, points + self.network.every("key", "value") * self.skips)
+        return self.network.record(frame, points, earlier=self.prefix)
 
     @property
     def prefix(self) -> Trace:
-        return self.corrupt if self.skips else {}
+        return (self.corrupt if self.lead == "corrupt" else self.clean) if self.skips else {}
 
     @cached_property
     def measures(self) -> list[Measure]:
