@@ -13,7 +13,7 @@ from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Stage, stages_of
 from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.core.batching import check_finite, wide
-from mechx.core.kernels import linear
+from mechx.core.kernels import large_zeros, linear
 from mechx.core.model import Model
 from mechx.core.network import PROJECTED, Trace
 from mechx.core.pullback import Pullback, Shared
@@ -106,7 +106,7 @@ def _add_batch(
     points = [*network.every("resid_pre", *PROJECTED, "mlp_in"), *ablation.outputs]
     *stages, logits = stages_of(graph)
     attention, singles = stages[::2], [*stages[1::2], logits]
-    at_singles = edges.new_zeros(len(singles), tokens, network.config.hidden_size)
+    at_singles = large_zeros(edges, len(singles), tokens, network.config.hidden_size)
     at_heads = [edges.new_zeros(()) for _ in attention]
     for step in range(steps):
         cleanness = 1.0 if steps == 1 else step / steps
@@ -130,7 +130,7 @@ def _add_batch(
         del values, gradients
     differences = differences.flatten(1)
     edges[[stage.receivers[0] for stage in singles]] += linear(at_singles.flatten(1), differences)
-    heard = edges.new_empty(len(attention[0].receivers), *at_singles.shape[1:])
+    heard = large_zeros(edges, len(attention[0].receivers), *at_singles.shape[1:])
     for stage, pullback, own in zip(attention, pullbacks, at_heads, strict=True):
         torch.bmm(own, pullback.weights(), out=heard)
         earlier = differences[: stage.senders.start]
@@ -140,7 +140,7 @@ def _add_batch(
 def _all_differences(engine: Engine, graph: Graph, clean: Trace) -> Tensor:
     """[sender, token, width], and zero at tokens that a sender was not run at."""
     embedding = engine.start().differences[0]
-    differences = embedding.new_zeros(len(graph.senders), *embedding.shape[1:])
+    differences = large_zeros(embedding, len(graph.senders), *embedding.shape[1:])
     differences[:1] = embedding
     for stage in stages_of(graph)[:-1]:
         own = engine.differences(clean, stage)[:, 0]

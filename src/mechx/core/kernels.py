@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,7 +26,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight, bias):
         return functional.linear(x, weight, bias)
     if _is_recorded(x):
-        return _FrozenLinear.apply(x, weight, bias)
+        return FrozenLinear.apply(x, weight, bias, linear)
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
@@ -66,6 +67,13 @@ def stack(tensors: Sequence[Tensor]) -> Tensor:
     )
 
 
+def large_zeros(like: Tensor, *shape: int) -> Tensor:
+    """In fp32 or fp64. NumPy asks for huge pages, which are several times quicker to touch first."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(shape, f"f{like.itemsize}"))
+
+
 def _is_recorded(x: Tensor | None) -> bool:
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 
@@ -84,15 +92,19 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return linear(x, weight, bias)
+class FrozenLinear(torch.autograd.Function):
+    """Forward on the given kernel, and back on `linear`, with no gradient for the weight."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, ctx.weight.T), None, None
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.weight = weight
+        return kernel(x, weight, bias).detach()  # then it is no view, and may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return linear(gradient, ctx.weight.T), None, None, None
 
 
 class FastLinear(TorchFunctionMode):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mechx.core.batching import batches, check_finite, pad, wide
 from mechx.core.hooks import hooked
 from mechx.core.model import Model
+from mechx.core.unembed import narrowed_logits
 from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
 from mechx.features.tail import only_at
@@ -64,18 +65,8 @@ def padded(model: Model, queries: Sequence[Query]) -> Inputs:
 def logits_at(model: Model, inputs: Inputs, places: Places, tail: Sequence[nn.Module] = ()) -> Tensor:
     """[place, vocabulary or class]. No other position is unembedded, or goes through the `tail` layers."""
     rows, positions = torch.tensor(places).T
-    narrowed = []
-
-    def narrow(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        narrowed.append(True)
-        return (args[0][rows, positions][None], *args[1:])
-
-    head = None if model.kind == "classifier" else model.hf.get_output_embeddings()
-    with hooked(before={} if head is None else {head: narrow}, instead=only_at(tail, rows, positions)):
-        logits = model.hf(**inputs).logits
-    if model.kind == "classifier":
-        return wide(logits[rows])
-    return wide(logits[0] if narrowed else logits[rows, positions])  # a few heads bypass their module
+    with hooked(instead=only_at(tail, rows, positions)):
+        return wide(narrowed_logits(model, lambda: model.hf(**inputs), rows, positions))
 
 
 def read(

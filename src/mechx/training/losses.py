@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from mechx.core.batching import pad, wide
-from mechx.core.hooks import hooked
 from mechx.core.model import Model
+from mechx.core.unembed import narrowed_logits
 from mechx.errors import MechxError
 from mechx.training.examples import UNSCORED, Example
 
@@ -57,26 +57,18 @@ def forward(
     """Run inside `model.session`. `weights` stand in for the parameters of those names."""
     ids, mask = pad([example.ids.tolist() for example in examples], model.pad_id, model.device)
     labels, _ = pad([example.labels.tolist() for example in examples], UNSCORED, torch.device("cpu"))
-    scored = torch.from_numpy(np.flatnonzero(labels != UNSCORED))
+    scored = torch.where(labels != UNSCORED)
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "return_dict": True}
     if hasattr(model.config, "use_cache"):
         inputs["use_cache"] = False
     if model.kind == "seq2seq":
         inputs["decoder_input_ids"] = _decoder_inputs(model, labels).to(model.device)
 
-    def only_scored(_: object, args: tuple[Tensor, ...]) -> Tensor:
-        return args[0].flatten(0, 1)[scored.to(args[0].device)][None]
+    def run() -> Any:
+        return functional_call(model.hf, dict(weights), (), inputs) if weights else model.hf(**inputs)
 
-    with hooked(before={} if model.kind == "classifier" else {model.hf.get_output_embeddings(): only_scored}):
-        output = (
-            torch.func.functional_call(model.hf, dict(weights), (), inputs) if weights else model.hf(**inputs)
-        )
-    logits = output.logits.flatten(0, -2)
-    if len(logits) != len(scored):
-        raise MechxError(
-            f"Influence does not support {type(model.hf).__name__}: it bypasses its output layer."
-        )
-    return Outputs(logits, labels.flatten()[scored].to(logits.device))
+    logits = narrowed_logits(model, run, *scored)
+    return Outputs(logits, labels[scored].to(logits.device))
 
 
 def _decoder_inputs(model: Model, labels: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mechx.core.kernels import linear
+from mechx.core.kernels import FrozenLinear
 from mechx.core.model import Model
 from mechx.training.parameters import is_plain_linear
 
@@ -27,16 +27,5 @@ def _forward(module: Any, x: Tensor) -> Tensor:
     weight, bias = module.weight if isinstance(module, nn.Linear) else module.weight.T, module.bias
     if weight.requires_grad or (bias is not None and bias.requires_grad):
         return torch.ops.aten.linear(x, weight, bias)
-    return _FastBackward.apply(x, weight, bias)
-
-
-class _FastBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        # A session redirects only `functional.linear`. Detached, it is no view and may be changed in place.
-        return torch.ops.aten.linear(x, weight, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, ctx.weight.T), None, None
+    # A session redirects only `functional.linear`.
+    return FrozenLinear.apply(x, weight, bias, torch.ops.aten.linear)
