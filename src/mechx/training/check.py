@@ -74,7 +74,10 @@ def check_influence(
         slopes = np.array([_inner(gradient(place), target) for place in range(len(encoded))])
         if not slopes.any():
             raise MechxError("No example has any influence on this query, so there is nothing to check.")
-        weights = {name: wide(parameter.detach()) for name, parameter in model.hf.named_parameters()}
+        weights: dict[str, Tensor] = {  # accelerate loads an offloaded weight only in place of a Parameter
+            name: torch.nn.Parameter(wide(parameter.detach()), requires_grad=False)
+            for name, parameter in model.hf.named_parameters()
+        }
         losses = _losses(model, asked, weights)
         rate = step * losses.sum() / np.abs(slopes).max()
         measured = []
