@@ -9,6 +9,7 @@ import yaml
 from mechx.errors import MechxError
 
 MOST_VALUES = 1_000_000  # aliases can make a short file stand for billions
+CHARACTERS_PER_VALUE = 100  # a long text counts as several
 MARKERS = ("step", "import", "out")
 SCALARS = {
     "null": r"~|null|",
@@ -48,21 +49,30 @@ for _tag, _pattern in SCALARS.items():
 
 def parse(text: str, source: str) -> Any:
     try:
-        data = yaml.load(text, _Loader)
+        loader = _Loader(text)
+        _check_size(root := loader.get_single_node(), source)
+        return loader.construct_document(root) if root else None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise MechxError(f"{source}{line}: not valid YAML: {error.problem}.") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise MechxError(f"{source} is not valid YAML: {error}") from error
-    waiting, count = [data], 0
+
+
+def _check_size(root: yaml.Node | None, source: str) -> None:
+    """Count before anything is built, since merging mappings and comparing keys already expand aliases."""
+    waiting: list[Any] = [root] if root else []
+    count = 0
     while waiting:
         value = waiting.pop()
-        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        waiting += inner
-        count += len(inner)
+        inner = value.value if isinstance(value, yaml.Node) else value  # or a (key, value) pair
+        if isinstance(inner, str):
+            count += len(inner) // CHARACTERS_PER_VALUE
+        else:
+            waiting += inner
+            count += 0 if isinstance(value, tuple) else len(inner)
         if count > MOST_VALUES:
             raise MechxError(f"{source} stands for more than {MOST_VALUES:,} values. Put data in a file.")
-    return data
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
