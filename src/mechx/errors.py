@@ -25,9 +25,11 @@ def check_choice(what: str, given: object, known: Collection[str]) -> None:
         raise unknown(what, given, known)
 
 
-def check_count(what: str, given: object, least: int = 1) -> None:
+def check_count(what: str, given: object, least: int = 1, most: int | None = None) -> None:
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
         raise MechxError(f"{what} must be a whole number, {least} or more; got {given!r}.")
+    if most is not None and int(given) > most:
+        raise MechxError(f"{what} is {int(given):,}, and the most is {most:,}. Ask for fewer.")
 
 
 def check_number(what: str, given: object) -> None:

@@ -13,6 +13,8 @@ from mechx.features.case import Case, Explained, check_masks, reopen
 from mechx.features.scalarizers import Scalarizer
 from mechx.features.steps import Runner, Steps, method
 
+MOST_POINTS = 10_000
+
 
 @method
 def deletion_curve(
@@ -65,7 +67,7 @@ def _curve(
     check_number("up_to", up_to)
     if not 0 < up_to <= 1:
         raise MechxError(f"up_to is a share, above 0 and at most 1; got {up_to}.")
-    check_count("points", points)
+    check_count("points", points, most=MOST_POINTS if per == "token" else None)  # units cap their own
     check_count("random_orders", orders, least=2)
     check_count("seed", seed, least=0)
     names, columns = _columns(scores)

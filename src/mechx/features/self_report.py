@@ -18,6 +18,7 @@ from mechx.features.targets import Answer, name_of
 from mechx.features.units import split
 
 QUESTION = "Which {words} words of my message mattered most for your answer? List only those words."
+MOST_RANDOM_SETS = 10_000
 QUOTED = re.compile(r'["“]([^"”\n]+)["”]|\*\*([^*\n]+)\*\*')
 
 
@@ -45,7 +46,7 @@ def check_self_explanation(
     `.answers` holds what it answers without them. A string is taken as one user message.
     """
     check_count("words", words)
-    check_count("random_sets", random_sets, least=2)
+    check_count("random_sets", random_sets, least=2, most=MOST_RANDOM_SETS)
     messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
     runner = Runner(model, batch_size, progress)
     case = yield from open_case(runner, messages, target, foil, "word", fixed, False, max_new_tokens)
