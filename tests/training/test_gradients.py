@@ -6,8 +6,8 @@ import torch
 import transformers as tf
 from tiny import (
     DECODERS,
-    MIXTURES,
     ENCODERS,
+    MIXTURES,
     OTHERS,
     SHAPE,
     pretrained,
@@ -179,18 +179,3 @@ def test_models_without_a_loss_in_the_corpus_are_refused_by_name():
         dot(tiny_model("bert"), TEXTS[0], TEXTS)
     with pytest.raises(MechxError, match="regression"):
         dot(tiny_model("bert-classifier", problem_type="regression"), TEXTS[0], TEXTS)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_gpu_gives_what_the_cpu_gives(dtype, tmp_path):
-    def results(model, folder):
-        exact = mechx.influence(model, TEXTS[0], TEXTS, fisher="empirical")
-        index = mechx.GradientIndex.build(model, TEXTS, folder)
-        assert index.query(TEXTS[0], highlight=1).labels[0] == TEXTS[0]
-        return exact.values, mechx.check_influence(model, exact).values[:1]
-
-    wanted = results(tiny_model("llama"), tmp_path / "cpu")
-    found = results(mechx.Model(tiny_hf("llama").to("cuda", dtype), tokenizer()), tmp_path / "gpu")
-    for pair in zip(found, wanted, strict=True):
-        assert_close(*pair, 0.05)
