@@ -3,7 +3,6 @@
 python benchmarks/features.py exact   --sentences sst2.tsv    every subset of each sentence, kept in runs/
 python benchmarks/features.py shapley --sentences sst2.tsv
 python benchmarks/features.py context gradients
-python benchmarks/features.py methods --sentences sst2.tsv --corpus wikitext.txt
 """
 
 import argparse
@@ -13,6 +12,7 @@ import math
 from functools import partial
 from pathlib import Path
 
+import least
 import numpy as np
 import torch
 from harness import header, measure, row
@@ -23,7 +23,6 @@ from mechx.tables import read_table
 ROOT = Path(__file__).parents[1]
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOG_ODDS = {"target": "POSITIVE", "foil": "NEGATIVE", "progress": False}
-TRANSLATION = "Das alte Haus am Fluss wurde verkauft"
 CALLS = 512
 
 
@@ -117,38 +116,6 @@ def shapley(arguments):
         )
 
 
-def bare_pass(model, rows, length, gradients=False):
-    """The model alone on unpadded rows, unembedding one position if it can."""
-    ids, options = torch.randint(1000, 2000, (rows, length)), {}
-    if model.kind == "seq2seq":
-        options = {"decoder_input_ids": ids[:, : len(model.encode(TRANSLATION)) - 1]}
-    embedded = model.hf.get_input_embeddings()(ids).detach().requires_grad_(gradients)
-    if model.kind == "masked":
-        output = model.hf.base_model(inputs_embeds=embedded)[0]
-    else:
-        output = model.hf(
-            inputs_embeds=embedded, **options, **({"logits_to_keep": 1} if model.kind == "causal" else {})
-        ).logits
-    if gradients:
-        torch.autograd.grad(output[..., 0].sum(), embedded)
-
-
-def timed_row(name, model, job, length, gradients=False, peer=None, note=""):
-    """Time a job, and bare passes over as many tokens as it sent to the model, without padding."""
-    table = (model.hf.get_encoder() if model.kind == "seq2seq" else model.hf).get_input_embeddings()
-    sent = []
-    with table.register_forward_hook(lambda _, args, __: sent.append(int((args[0] != model.pad_id).sum()))):
-        ours = measure(job)
-    rows = max(1, round(min(sum(sent), 1024) / length))
-    with model.session(gradients):
-        least = measure(partial(bare_pass, model, rows, length, gradients), repeats=3).seconds
-    with torch.no_grad():
-        plain = measure(partial(bare_pass, model, 1, length), repeats=3).seconds
-    note = note(ours.result) if callable(note) else note
-    row(name, ours, plain, least * max(1, sum(sent) / (rows * length)), peer, note)
-    return ours.result
-
-
 def context(arguments):
     from captum.attr import FeatureAblation, LLMAttribution, TextTemplateInput
 
@@ -167,15 +134,12 @@ def context(arguments):
 
     header()
     job = partial(mechx.occlusion, model, prompt, target=case["answer"], units=sentences, progress=False)
-    timed_row(
-        "leave one of 16 sentences out",
-        model,
-        job,
-        len(model.encode(prompt + case["answer"])),
-        False,
-        captum.seconds,
-        note,
-    )
+    with least.sent({"model": model}) as work:
+        ours = measure(job)
+    ids = torch.tensor([model.encode(prompt + case["answer"])])
+    with torch.no_grad():
+        plain = measure(partial(model.hf, ids, logits_to_keep=1), repeats=3).seconds
+    row("leave one of 16 sentences out", ours, plain, work(), captum.seconds, note(ours.result))
 
 
 def gradients(arguments):
@@ -240,140 +204,13 @@ def gradients(arguments):
         row(name, timing, peer=fastest, note=f"completeness error {error:.4f}, {scores.steps} steps")
 
 
-def methods(arguments):
-    header()
-    prose = " ".join(line for line in Path(arguments.corpus).read_text().splitlines() if len(line) > 400)[
-        50_000:
-    ]
-    long_prompt(prose)
-    masked_word(prose)
-    answers_as_text()
-    data_sets(read_sentences(arguments))
-
-
-def first_tokens(model, prose, count):
-    return model.tokenizer.decode(
-        model.encode(prose[: 10 * count])[:count], skip_special_tokens=True
-    ).rstrip()
-
-
-def run_each(title, model, text, jobs, **shared):
-    """A row for each (method, options), after a call that loads libraries and settles how the model runs."""
-    mechx.lime(model, text, **shared | {"units": [text[:20]]}, budget=8)
-    mechx.occlusion(model, text, **shared)
-    for name, options in jobs:
-        job = partial(getattr(mechx, name), model, text, **shared | options, progress=False)
-        label = ", ".join([name, *(f"{key}={value}" for key, value in options.items())])
-        backward = name in ("saliency", "gradient_x_input", "integrated_gradients")
-        result = timed_row(
-            f"{title}: {label}",
-            model,
-            job,
-            len(model.encode(text)),
-            backward,
-            note=lambda s: f"{len(s)} units, {s.calls} calls",
-        )
-    return result
-
-
-def long_prompt(prose):
-    model = mechx.Model("EleutherAI/pythia-70m")
-    jobs = [
-        ("occlusion", {}),
-        ("shap", {"budget": 72}),
-        ("lime", {"budget": 72}),
-        ("saliency", {}),
-        ("gradient_x_input", {}),
-        ("integrated_gradients", {"steps": 8}),
-        ("attention", {}),
-        ("attention_rollout", {}),
-        ("attention_flow", {}),
-    ]
-    run_each(
-        "Pythia-70M, 512 tokens",
-        model,
-        first_tokens(model, prose, 512),
-        jobs,
-        target=" of the",
-        units="sentence",
-    )
-    model = mechx.Model("gpt2")
-    job = partial(mechx.attention_flow, model, first_tokens(model, prose, 128), units="token")
-    timed_row("GPT-2, 128 tokens: attention_flow", model, job, 128, note="the max-flow solver is the cost")
-
-
-def masked_word(prose):
-    model = mechx.Model("google-bert/bert-base-uncased")
-    words = prose.split()[:20]
-    text = " ".join([*words[:12], "[MASK]", *words[13:]])
-    jobs = [
-        ("integrated_gradients", {}),
-        ("attention_flow", {}),
-        ("multilevel", {"units": "phrase"}),
-        ("multilevel", {"units": "phrase", "estimator": "lshap"}),
-        ("lime", {"budget": 200}),
-        ("shap", {"budget": 200}),
-    ]
-    scores = run_each("BERT, masked word", model, text, jobs)
-    for curve in (mechx.deletion_curve, mechx.insertion_curve):
-        timed_row(
-            f"BERT, masked word: {curve.__name__}",
-            model,
-            partial(curve, model, scores),
-            len(model.encode(text)),
-        )
-
-
-def answers_as_text():
-    """These generate, so a bare pass is no measure of their least work."""
-    model = mechx.Model("google/flan-t5-small")
-    text = "Translate to German: The old house near the river was sold to a young family."
-    shared = {"fixed": ["Translate to German:"], "progress": False}
-    job = partial(mechx.shap, model, text, budget=128, target=TRANSLATION, **shared)
-    timed_row("Flan-T5: shap, budget=128", model, job, len(model.encode(text)))
-    for scalarizer in ("cosine", "bertscore", "nli"):
-        mechx.occlusion(str.upper, "load", scalarizer=scalarizer)
-        timing = measure(partial(mechx.occlusion, model, text, scalarizer=scalarizer, **shared))
-        row(
-            f"Flan-T5: occlusion, scalarizer={scalarizer}",
-            timing,
-            note=f"{timing.result.calls} answers generated",
-        )
-    model = mechx.Model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    question = "Is this review positive or negative? The food was awful."
-    timing = measure(partial(mechx.check_self_explanation, model, question, budget=64, max_new_tokens=8))
-    row("SmolLM2: check_self_explanation, budget=64", timing, note="4 answers generated")
-
-
-def data_sets(sentences):
-    model = mechx.Model(SENTIMENT)
-    length = round(np.mean([len(model.encode(sentence)) for sentence in sentences]))
-    mechx.shap(model, sentences[0], budget=64)
-    for method, count in (
-        ("occlusion", 20),
-        ("saliency", len(sentences)),
-        ("attention_rollout", len(sentences)),
-    ):
-        job = partial(mechx.explain_all, model, sentences[:count], method=method, **LOG_ODDS)
-        results = timed_row(
-            f"DistilBERT, {count} texts: explain_all, {method}", model, job, length, method == "saliency"
-        )
-    row(f"by_word, {len(results)} texts", measure(partial(mechx.by_word, results)))
-    row(
-        "side_by_side and agreement, 8 methods",
-        measure(lambda: mechx.agreement(mechx.side_by_side(results[:1] * 8))),
-    )
-    row("DistilBERT, 2 texts: compare_methods", measure(partial(mechx.compare_methods, model, sentences[:2])))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (exact, shapley, context, gradients, methods)}
+    parts = {part.__name__: part for part in (exact, shapley, context, gradients)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--sentences", help="a file with a text column, such as a sample of SST-2")
-    parser.add_argument("--corpus", help="a file of prose, such as WikiText-2")
     arguments = parser.parse_args()
     for name in arguments.parts:
         parts[name](arguments)

@@ -49,6 +49,11 @@ def measure(job: Callable[[], Any], repeats: int = 1) -> Timing:
     )
 
 
+def clock(label: int) -> float:
+    """As a step of a config. The label keeps it from being taken for another step."""
+    return time.perf_counter()
+
+
 def header() -> None:
     print(
         "| job | time | ÷ plain pass | ÷ least work | peer ÷ ours | peak memory | note |\n" + "|---" * 7 + "|"

@@ -1,6 +1,6 @@
-"""Start-up times, each method as a config beside its Python call, and the views.
+"""Start-up times, and the views.
 
-python benchmarks/interfaces.py [startup] [configs] [views]
+python benchmarks/interfaces.py [startup] [views]
 """
 
 import shutil
@@ -19,21 +19,6 @@ from mechx.circuits.graph import Graph
 
 MODEL = "distilgpt2"
 PROMPT = "The Louvre is in the city of"
-TEXT = {"text": PROMPT, "target": " Paris"}
-CORPUS = [f"The {thing} is in {city}." for thing in ("tower", "zoo") for city in ("Paris", "Rome", "Oslo")]
-ON_A_TASK = {
-    "acdc": {"threshold": 0.1, "granularity": "layer"},
-    "eap": {"steps": 5},
-    "discover": {"edges": 10, "steps": 20},
-    "patch": {},
-    "attribution_patch": {},
-    "direct_attribution": {},
-}
-ON_A_TEXT = {
-    **dict.fromkeys(["shap", "occlusion", "lime", "multilevel", "saliency", "integrated_gradients"], TEXT),
-    **dict.fromkeys(["attention_rollout", "attention_flow", "report"], TEXT),
-    "influence": {"query": PROMPT, "corpus": CORPUS, "target": " Paris", "method": "dot"},
-}
 # Each frame moves the slider across a twentieth of the edges, and waits until the browser has painted.
 DRAG = """async () => {
   const slider = document.getElementById("threshold"), times = [];
@@ -71,26 +56,6 @@ def startup(_folder):
     print(f"| the same as `mechx explain` | {process_seconds(*command, repeats=1):.1f} s |")
 
 
-def python_call(name, arguments):
-    model = mechx.Model(MODEL)
-    task = [mechx.tasks.ioi(model, n=4)] if name in ON_A_TASK else []
-    return getattr(mechx, name)(model, *task, **arguments)
-
-
-def configs(folder):
-    print("| method | Python call | config | the same result |\n|---|---|---|---|")
-    python_call("shap", {**TEXT, "budget": 32})  # imports and the disk cache
-    for name, arguments in {**ON_A_TASK, **ON_A_TEXT}.items():
-        task = {"task": {"call": "tasks.ioi", "n": 4}} if name in ON_A_TASK else {}
-        config = {"model": MODEL, "steps": {**task, "result": {"call": name, **arguments}}}
-        direct = measure(partial(python_call, name, arguments))
-        through = measure(partial(mechx.run_experiment, config))
-        for label, result in (("direct", direct.result), ("through", through.result["result"])):
-            result.save(folder / f"{label}.json")
-        same = (folder / "direct.json").read_bytes() == (folder / "through.json").read_bytes()
-        print(f"| `{name}` | {direct.seconds:.2f} s | {through.seconds:.2f} s | {'yes' if same else 'no'} |")
-
-
 def views(folder):
     from playwright.sync_api import sync_playwright
 
@@ -116,7 +81,7 @@ def views(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (startup, configs, views):
+        for part in (startup, views):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part(Path(scratch))
                 print()
