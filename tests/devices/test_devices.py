@@ -21,6 +21,7 @@ GPU, OTHER = "cuda:0", "cuda:1"
 SPREADS = {
     "two GPUs": (GPU, GPU, OTHER),
     "GPU and disk": (GPU, GPU, "disk"),
+    "GPU and embedding on disk": ("disk", GPU, "disk"),
     "CPU and disk": ("cpu", "cpu", "disk"),
 }
 TRAINING = ["influence", "check_influence", "GradientIndex"]
@@ -70,6 +71,7 @@ def expected(family, name, parameters):
         return Calls(family, plain(family), Path(folder), parameters)(name)
 
 
+@pytest.mark.filterwarnings("ignore:.*the model is on meta")
 @pytest.mark.parametrize(("family", "place", "name"), [(f, p, n) for f, p, names in CASES for n in names])
 def test_a_method_gives_what_it_gives_on_the_cpu(family, place, name, tmp_path):
     offloaded = "disk" in place and name in TRAINING
@@ -187,10 +189,11 @@ def test_the_host_waits_no_more_often_for_more_work(name, tmp_path):
     assert many <= few
 
 
-def test_acdc_waits_for_each_batch_of_trials():
+@pytest.mark.parametrize("vocabulary", [400, 8192], ids=["exact", "screened"])
+def test_acdc_waits_for_each_batch_of_trials(vocabulary):
     """A batch ends at a kept edge, at the end of a receiver's senders, or when it is full."""
     with gpus():
-        hf = tiny_hf("llama", num_hidden_layers=4, num_attention_heads=16, num_key_value_heads=16)
+        hf = tiny_hf("llama", num_hidden_layers=4, num_attention_heads=16, vocab_size=vocabulary)
         model = mechx.Model(hf.to(GPU), tokenizer())
-        circuit, count = waits(lambda: mechx.acdc(model, TASK, threshold=0.02))
-    assert count < circuit.info["trials"] / 3
+        circuit, count = waits(lambda: mechx.acdc(model, TASK, threshold=0.01))
+    assert count < circuit.info["trials"] / 4

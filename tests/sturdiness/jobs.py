@@ -93,6 +93,9 @@ TOO_LARGE = {
         "a query": lambda: mechx.influence(model(), _words(30_000), TEXTS),
         "a report": lambda: mechx.report(model(), _words(30_000)),
         "attention flow": lambda: mechx.attention_flow(_long(), _words(30_000), target=" to"),
+        "flow from its own answer": lambda: mechx.attention_flow(
+            _long(), _words(30_000), max_new_tokens=10**5
+        ),
         "attention weights": lambda: mechx.attention(_long(), _words(30_000), target=" to"),
     },
     "240,000": {"a sweep of neurons": lambda: mechx.patch(_wide(), TASK, "neuron")},
@@ -103,6 +106,15 @@ TOO_LARGE = {
         "a curve's orders": lambda: mechx.deletion_curve(model(), _scores(), random_orders=HUGE),
         "a curve's points": lambda: mechx.deletion_curve(model(), _scores(), per="token", points=HUGE),
         "random sets": lambda: mechx.check_self_explanation(model(), TEXT, random_sets=HUGE),
+        "discover's edges": lambda: mechx.discover(model(), TASK, edges=HUGE),
+        "discover's steps": lambda: mechx.discover(model(), TASK, edges=9, steps=HUGE),
+        "EAP's steps": lambda: mechx.eap(model(), TASK, steps=HUGE),
+        "attribution's steps": lambda: mechx.attribution_patch(model(), TASK, steps=HUGE),
+        "random orders": lambda: mechx.faithfulness(
+            model(), TASK, mechx.eap(model(), TASK), random_orders=HUGE
+        ),
+        "IOI's pairs": lambda: mechx.tasks.ioi(model(), n=HUGE),
+        "induction's length": lambda: mechx.tasks.induction(model(), length=HUGE),
         "an index's size": lambda: mechx.GradientIndex.build(model(), TEXTS, "index", size=HUGE),
         "a config's sweep": lambda: _config(SWEEP),
     },

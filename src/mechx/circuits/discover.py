@@ -27,6 +27,7 @@ from mechx.tasks.study import Study
 from mechx.tasks.task import Task
 
 SCORING_STEPS = 5
+MOST_STEPS = 1_000_000
 TOKENS_PER_STEP = 48  # from each pair's first difference on
 
 
@@ -51,12 +52,14 @@ def discover(
     The effects are EAP-IG scores; `necessity` measures them by intervention.
     """
     check_count("edges", edges)
-    check_count("steps", steps)
+    check_count("steps", steps, most=MOST_STEPS)
     check_count("seed", seed, least=0)
     study = Study(model, task, metric)
     graph, split = search_graph(study, granularity)
     if edges > len(graph):
-        raise MechxError(f"edges={edges:,} is more than the {len(graph):,} that {model.name} has.")
+        raise MechxError(
+            f"edges={edges:,} is more than the {len(graph):,} that {model.name} has. Ask for fewer."
+        )
     if bool(split) != (neurons is not None):
         raise MechxError("Give granularity='neuron' and neurons=n together.")
     if split:

@@ -20,7 +20,7 @@ from mechx.core.pullback import Pullback, Shared
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
-from mechx.tasks.gradients import AUTOGRAD_STREAMS, gradients_at
+from mechx.tasks.gradients import AUTOGRAD_STREAMS, MOST_PATH_STEPS, gradients_at
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Study
 from mechx.tasks.task import Task
@@ -43,7 +43,7 @@ def eap(
 
     granularity="neuron" scores nodes, with the `mlps` MLPs that score highest split into their neurons.
     """
-    check_count("steps", steps)
+    check_count("steps", steps, most=MOST_PATH_STEPS)
     check_count("mlps", mlps)
     study = Study(model, task, metric, batch_size=batch_size)
     if study.metric.is_kl and steps == 1:

@@ -30,6 +30,7 @@ from mechx.tasks.tally import Tally
 from mechx.tasks.task import Task
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+MOST_ORDERS = 1000
 
 
 def faithfulness(
@@ -49,7 +50,7 @@ def faithfulness(
     `.cpr` is the area under the curve by signed score, where more is better. `.cmd` is the area between
     1 and the curve by magnitude, where less is better.
     """
-    check_count("random_orders", random_orders)
+    check_count("random_orders", random_orders, most=MOST_ORDERS)
     check_count("seed", seed, least=0)
     graph = selection.graph_of_scores(scores)
     study = Study(model, task, metric, batch_size=batch_size)

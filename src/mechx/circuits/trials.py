@@ -150,9 +150,9 @@ class Trials:
                 bench.release()
         mean = torch.stack(estimates).sum(dim=0) / len(self.ablation.study.task)
         removed, cost = 0, None
-        for rise, margin in check_finite(mean, "a trial of ACDC").T.tolist():
+        for rise, margin in check_finite(mean.cpu(), "a trial of ACDC").T.tolist():
             if self.screened and self._matters(rise, slack=margin + SLACK * abs(self.threshold)):
-                rise = self._loss(removed + 1) - self._loss(removed)
+                rise = -self._loss(removed) + self._loss(removed + 1)
             if self._matters(rise):
                 cost = rise
                 break
@@ -173,6 +173,8 @@ class Trials:
 
     def _loss(self, row: int) -> float:
         if row not in self._losses:
-            total = torch.cat([bench.losses(slice(row, row + 1)) for bench in self.benches]).sum()
-            self._losses[row] = total.item() / len(self.ablation.study.task)
+            # A GPU takes the later rows too, and is not waited for again at each close call.
+            rows = slice(row, row + 1 if self.benches[0].finals.is_cpu else None)
+            totals = torch.stack([bench.losses(rows) for bench in self.benches]).sum(dim=0)
+            self._losses.update(enumerate((totals / len(self.ablation.study.task)).tolist(), row))
         return self._losses[row]

@@ -103,7 +103,10 @@ class Model:
     @property
     def device(self) -> torch.device:
         """Where the inputs go."""
-        return self.hf.get_input_embeddings().weight.device
+        table = self.hf.get_input_embeddings()
+        if table.weight.is_meta and (hook := getattr(table, "_hf_hook", None)):  # offloaded by accelerate
+            return torch.device(getattr(hook, "hooks", [hook])[0].execution_device)
+        return table.weight.device
 
     @property
     def dtype(self) -> torch.dtype:

@@ -14,7 +14,7 @@ from mechx.errors import MechxError, check_choice
 from mechx.features.case import Case, open_case
 from mechx.features.flow import max_flows
 from mechx.features.patterns import Look, Patterns, look
-from mechx.features.prompt import Text, Units
+from mechx.features.prompt import Prompt, Text, Units
 from mechx.features.steps import Request, Runner, Steps, method
 from mechx.features.targets import Answer
 
@@ -107,14 +107,10 @@ def attention_flow(
     target only the next one is explained. Other options are as for `occlusion`.
     """
     runner = Runner(model, batch_size, progress)
+    if target is None and isinstance(model, Model):  # before the model is run for its answer
+        _check_flow(model, len(Prompt.divide(model.tokenizer, text, units, fixed, None).ids), 1)
     case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
-    length, reads = len(case.queries(case.prompt.ids)[0].ids), len(case.target.answer)
-    each = reads * model.config.num_hidden_layers / (6 if model.kind == "causal" else 1)
-    if each * length**3 > MOST_FLOW_WORK:
-        raise MechxError(
-            f"Attention flow from {reads} answer token(s) over {length:,} tokens is too slow; the most is "
-            f"{int((MOST_FLOW_WORK / each) ** (1 / 3)):,} tokens. Shorten either, or use attention_rollout."
-        )
+    _check_flow(model, len(case.queries(case.prompt.ids)[0].ids), len(case.target.answer))
 
     def summarise(patterns: Patterns) -> np.ndarray:
         sources, layers = _graph(patterns)
@@ -122,6 +118,15 @@ def attention_flow(
         return flows / flows.sum(axis=1, keepdims=True)
 
     return (yield from _explain(case, summarise))
+
+
+def _check_flow(model: Model, length: int, reads: int) -> None:
+    each = reads * model.config.num_hidden_layers / (6 if model.kind == "causal" else 1)
+    if each * length**3 > MOST_FLOW_WORK:
+        raise MechxError(
+            f"Attention flow from {reads} answer token(s) over {length:,} tokens is too slow; the most is "
+            f"{int((MOST_FLOW_WORK / each) ** (1 / 3)):,} tokens. Shorten either, or use attention_rollout."
+        )
 
 
 def _graph(patterns: Patterns) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from mechx.errors import MechxError, check_count
 from mechx.patching.sweep import Sweep, Sweepable
 from mechx.patching.transplant import Direction, Transplant, cheapest, is_restoring
 from mechx.progress import progress_bar
-from mechx.tasks.gradients import AUTOGRAD_STREAMS, gradients_at
+from mechx.tasks.gradients import AUTOGRAD_STREAMS, MOST_PATH_STEPS, gradients_at
 from mechx.tasks.metrics import MetricLike
 from mechx.tasks.study import Runs, Study
 from mechx.tasks.tally import Tally
@@ -86,7 +86,7 @@ def attribution_patch(
 
     With more `steps`, the gradient is averaged along the way to the other run's embedding.
     """
-    check_count("steps", steps)
+    check_count("steps", steps, most=MOST_PATH_STEPS)
     study = Study(model, task, metric, batch_size=batch_size)
     if study.metric.is_kl and direction == "corrupt" and steps == 1:
         raise MechxError("KL has no gradient on the clean run, so every estimate would be 0. Use steps=5.")

@@ -87,7 +87,7 @@ def greater_than(model: Model, *, n: int = 100, seed: int = 0) -> Task:
 
 def induction(model: Model, *, n: int = 100, seed: int = 0, length: int = 8) -> Task:
     """`length` random words, then their first half again → the next. Corrupt starts with other words."""
-    check_count("length", length, least=2)
+    check_count("length", length, least=2, most=len(ITEMS.split()) // 2)
     first, other = ([f" {{item{i}}}" for i in range(start, start + length)] for start in (0, length))
     repeated = "".join(first[: length // 2])
     return Task.from_template(

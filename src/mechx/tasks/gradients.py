@@ -10,6 +10,7 @@ from mechx.core.network import Point, Trace
 from mechx.tasks.study import Runs
 
 AUTOGRAD_STREAMS = 28  # what a backward pass holds for each token and layer, in widths of the stream
+MOST_PATH_STEPS = 4096
 
 
 def gradients_at(runs: Runs, start: Tensor, cleanness: float, points: Sequence[Point]) -> tuple[Trace, Trace]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mechx.core.model import Model
 
 REQUIRED, OPTIONAL = ("clean", "corrupt"), ("answer", "wrong")
+MOST_PAIRS = 1_000_000  # that are drawn from a template
 MOST_MISSES = 2000  # draws in a row that give no new pair
 
 
@@ -72,7 +73,7 @@ class Task:
         {name}, {name1} and {name2} draw different entries of words["name"]. Where an entry is a
         dict, {name[key]} picks from it. `clean` and `corrupt` may be lists of matching templates.
         """
-        check_count("n", n)
+        check_count("n", n, most=MOST_PAIRS)
         cleans, corrupts = ([text] if isinstance(text, str) else list(text) for text in (clean, corrupt))
         if not cleans or len(cleans) != len(corrupts):
             raise MechxError(
