@@ -8,7 +8,7 @@ import torch
 from tiny import tiny_hf, tiny_model, tokenizer
 
 import mechx
-from mechx.core.lens import hooks_of
+from mechx.core.bridge import hooks_of
 
 IDS = torch.tensor([[5, 17, 200, 33, 8, 90, 41], [9, 9, 310, 4, 77, 12, 6]])
 FAMILIES = ["gpt2", "neox", "neox-serial", "llama", "qwen3", "gemma2", "olmo2", "phi", "opt", "bloom"]

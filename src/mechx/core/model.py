@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mechx.core import batching, lens
+from mechx.core import batching, bridge
 from mechx.core.hooks import borrowed, fast_kernels
 from mechx.core.loading import kind_of, load_model, load_tokenizer
 from mechx.core.network import Network
@@ -42,9 +42,9 @@ class Model:
             model = load_model(model, device, dtype, hub)
         elif device or dtype:
             raise MechxError("mechx does not move or cast a loaded model. Call .to() on it first.")
-        self.bridge = model if lens.is_bridge(model) else None  # of TransformerLens
+        self.bridge = model if bridge.is_bridge(model) else None  # of TransformerLens
         if self.bridge is not None:
-            model, tokenizer = lens.unbridged(model), tokenizer or lens.own_tokenizer(model, hub)
+            model, tokenizer = bridge.unbridged(model), tokenizer or bridge.own_tokenizer(model, hub)
         # A PEFT wrapper puts its adapters inside the model that it wraps.
         self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self.kind = kind_of(self.hf)

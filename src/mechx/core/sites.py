@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mechx.core.lens import hook_point
+from mechx.core.bridge import hook_point
 from mechx.errors import MechxError, unknown
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mechx.core.lens import hooks_of
+from mechx.core.bridge import hooks_of
 from mechx.core.run import Run
 from mechx.core.sites import parse_site
 from mechx.errors import MechxError

@@ -8,8 +8,9 @@ import numpy as np
 
 from mechx import files
 from mechx.circuits import selection
-from mechx.circuits.circuit import Circuit, graph_of, named
+from mechx.circuits.circuit import Circuit, named
 from mechx.circuits.graph import Graph
+from mechx.circuits.scope import graph_of
 from mechx.core.model import Model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mechx.circuits.circuit import Circuit
-from mechx.circuits.evaluation import check_fits
+from mechx.circuits.scope import check_fits
 from mechx.core.batching import check_finite, wide
 from mechx.core.layout import Layout
 from mechx.core.model import Model
