@@ -1,6 +1,7 @@
 """Loading models and tokenizers by name, and telling what kind of model one is."""
 
 import os
+import pickle
 from typing import Any, Literal
 
 import torch
@@ -30,10 +31,27 @@ def kind_of(hf: Any) -> Kind:
     )
 
 
+def check_adapters(wrapper: Any) -> None:
+    """Refuse the PEFT methods that act in the wrapper's forward pass, which mechx does not call."""
+    config = getattr(wrapper, "active_peft_config", None)
+    name = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else type(config).__name__
+    if getattr(config, "is_prompt_learning", False) or name in ("aLoRA", "XLoraConfig"):
+        raise MechxError(
+            f"PEFT's {name.removesuffix('Config')} is not supported: it acts outside the model that it wraps. "
+            "Adapters inside the model, such as LoRA, work. For the model without it, pass .get_base_model()."
+        )
+
+
 def load_model(
-    name: PathLike, device: str | None, dtype: str | torch.dtype | None, hub: dict[str, Any]
+    name: PathLike,
+    device: str | None,
+    dtype: str | torch.dtype | None,
+    hub: dict[str, Any],
+    headless: bool = False,
 ) -> Any:
+    """`headless` loads a model for its hidden states alone."""
     import transformers
+    from safetensors import SafetensorError
 
     if not isinstance(name, str | os.PathLike):
         raise MechxError(
@@ -44,16 +62,34 @@ def load_model(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         config = transformers.AutoConfig.from_pretrained(name, **hub)
-        hf = _auto_class(config).from_pretrained(
+        hf, found = (transformers.AutoModel if headless else _auto_class(config)).from_pretrained(
             name,
             dtype=dtype or torch.float32,
             weights_only=True,
             device_map="auto" if device == "auto" else None,
+            output_loading_info=True,
             **hub,
         )
+        used = [key for key, _ in hf.named_parameters() if not (headless and key.startswith("pooler."))]
+        if missing := [key for key in used if key in found["missing_keys"]]:
+            others = (
+                f" It has others, such as {min(found['unexpected_keys'])}."
+                if found["unexpected_keys"]
+                else ""
+            )
+            raise MechxError(
+                f"The checkpoint {str(name)!r} lacks {len(missing)} of the model's {len(used)} weights, such as "
+                f"{missing[0]}, which would be random.{others} Save it again with save_pretrained, from the "
+                "unwrapped model; or load it yourself and pass the model."
+            )
         if getattr(config, "attn_logit_softcapping", None):
             hf.set_attn_implementation("eager")  # SDPA has no soft cap
         return hf if device == "auto" else hf.to(device)
+    except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
+        raise MechxError(
+            f"Cannot load the model {str(name)!r}: its weights file is damaged, cut short or a git LFS pointer. "
+            f"Download it again, or run git lfs pull. ({error})"
+        ) from error
     except (OSError, ValueError, RuntimeError, ImportError, AssertionError) as error:
         raise MechxError(f"Cannot load the model {str(name)!r}: {error}") from error
 

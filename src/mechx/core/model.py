@@ -1,6 +1,7 @@
 """The user's Hugging Face model, with what mechx needs to know about it."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from mechx.core import batching, bridge
 from mechx.core.hooks import borrowed, fast_kernels
-from mechx.core.loading import kind_of, load_model, load_tokenizer
+from mechx.core.loading import check_adapters, kind_of, load_model, load_tokenizer
 from mechx.core.network import Network
 from mechx.core.run import Edit, Run, Texts, run_model
 from mechx.core.verify import Anatomy, examine, signature
@@ -45,11 +46,13 @@ class Model:
         self.bridge = model if bridge.is_bridge(model) else None  # of TransformerLens
         if self.bridge is not None:
             model, tokenizer = bridge.unbridged(model), tokenizer or bridge.own_tokenizer(model, hub)
+        check_adapters(model)
         # A PEFT wrapper puts its adapters inside the model that it wraps.
         self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self.kind = kind_of(self.hf)
         self.name = str(self.hf.name_or_path) or type(self.hf).__name__
-        self._tokenizer, self._hub = tokenizer, hub
+        self._tokenizer = os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
+        self._hub = hub
         self._examined = signature(self.hf), examine(self.hf, self.device)
 
     def __repr__(self) -> str:

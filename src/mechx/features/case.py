@@ -135,7 +135,8 @@ class TextCase(Case):
         if not self.references:
             return np.array(answers, dtype=float)[:, None]
         pairs = [(answer, reference) for answer in answers for reference in self.references]
-        alike = similarity(self.scalarizer, pairs).reshape(len(answers), -1)
+        device = str(self.model.device) if isinstance(self.model, Model) else None
+        alike = similarity(self.scalarizer, pairs, device).reshape(len(answers), -1)
         return alike[:, :1] - alike[:, 1:].sum(axis=1, keepdims=True)
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechx.core.batching import batches, check_finite, pad, wide
 from mechx.core.hooks import fast_kernels
+from mechx.core.loading import load_model, load_tokenizer
 from mechx.core.model import Model
 from mechx.errors import MechxError, check_choice, check_number
 
@@ -25,13 +26,18 @@ BERTSCORE_DEPTH = 0.75  # layer 9 of 12, which BERTScore uses for BERT
 BATCH_TOKENS = 2048
 
 
+class Judge(NamedTuple):
+    name: str
+    device: str | None
+
+
 def check_scalarizer(scalarizer: Scalarizer) -> None:
     if not callable(scalarizer):
         check_choice("scalarizer", str(scalarizer).partition(":")[0], ("log_prob", *JUDGES))
 
 
-def similarity(scalarizer: Scalarizer, pairs: Pairs) -> np.ndarray:
-    """A number for each (answer, reference); higher is more alike."""
+def similarity(scalarizer: Scalarizer, pairs: Pairs, device: str | None = None) -> np.ndarray:
+    """A number for each (answer, reference); higher is more alike. A judge runs on `device`."""
     distinct = list(dict.fromkeys(pairs))
     if callable(scalarizer):
         values = [scalarizer(*pair) for pair in distinct]
@@ -41,17 +47,17 @@ def similarity(scalarizer: Scalarizer, pairs: Pairs) -> np.ndarray:
         name, _, judge = scalarizer.partition(":")
         compare = {"bertscore": _bertscore, "cosine": _cosine, "nli": _entailment}[name]
         with torch.no_grad():
-            values = check_finite(compare(judge or JUDGES[name], distinct), name).tolist()
+            values = check_finite(compare(Judge(judge or JUDGES[name], device), distinct), name).tolist()
     found = dict(zip(distinct, values, strict=True))
     return np.array([found[pair] for pair in pairs], dtype=float)
 
 
-def _cosine(judge: str, pairs: Pairs) -> Tensor:
+def _cosine(judge: Judge, pairs: Pairs) -> Tensor:
     means = {text: states.mean(dim=0) for text, states, _ in _token_states(judge, pairs, 1.0)}
     return torch.stack([torch.cosine_similarity(means[a], means[b], dim=0) for a, b in pairs])
 
 
-def _bertscore(judge: str, pairs: Pairs) -> Tensor:
+def _bertscore(judge: Judge, pairs: Pairs) -> Tensor:
     """F1 of each token's best match in the other text. Start and end tokens may match but do not count."""
     seen = {
         text: (torch.nn.functional.normalize(states, dim=-1), counted)
@@ -65,7 +71,7 @@ def _bertscore(judge: str, pairs: Pairs) -> Tensor:
     return torch.stack(scores).nan_to_num(0.0)  # an empty answer matches nothing
 
 
-def _token_states(judge: str, pairs: Pairs, depth: float) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _token_states(judge: Judge, pairs: Pairs, depth: float) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each text with its tokens' hidden states, and which of the tokens are its own."""
     encoder, tokenizer = _encoder(judge)
     texts = list(dict.fromkeys(text for pair in pairs for text in pair))
@@ -74,7 +80,7 @@ def _token_states(judge: str, pairs: Pairs, depth: float) -> Iterator[tuple[str,
     limit = min(tokenizer.model_max_length, getattr(encoder.config, "max_position_embeddings", 1e9))
     if (longest := max(map(len, rows))) > limit:
         raise MechxError(
-            f"An answer has {longest:,} tokens, and {judge} reads at most {limit:,}. "
+            f"An answer has {longest:,} tokens, and {judge.name} reads at most {limit:,}. "
             "Ask for shorter answers, or name another judge, as in scalarizer='cosine:MODEL'."
         )
     for batch in batches(list(map(len, rows)), BATCH_TOKENS):
@@ -86,26 +92,24 @@ def _token_states(judge: str, pairs: Pairs, depth: float) -> Iterator[tuple[str,
 
 
 @lru_cache(maxsize=2)
-def _encoder(name: str) -> tuple[Any, Any]:
-    from transformers import AutoModel, AutoTokenizer
-
-    try:
-        encoder = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise MechxError(f"Cannot load {name!r} to compare answers: {error}") from error
-    return encoder.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+def _encoder(judge: Judge) -> tuple[Any, Any]:
+    hub = {"trust_remote_code": False}
+    return load_model(judge.name, judge.device, None, hub, headless=True), load_tokenizer(judge.name, hub)
 
 
-_classifier = lru_cache(maxsize=1)(Model)
+@lru_cache(maxsize=1)
+def _classifier(judge: Judge) -> Model:
+    return Model(judge.name, device=judge.device)
 
 
-def _entailment(judge: str, pairs: Pairs) -> Tensor:
+def _entailment(judge: Judge, pairs: Pairs) -> Tensor:
     """The log-odds that one answer entails the other, averaged over both directions."""
     model = _classifier(judge)
     labels = [n for n, name in model.config.id2label.items() if str(name).lower().startswith("entail")]
     if model.kind != "classifier" or not labels:
-        raise MechxError(f"{judge} has no 'entailment' label. Name an NLI model, such as {JUDGES['nli']}.")
+        raise MechxError(
+            f"{judge.name} has no 'entailment' label. Name an NLI model, such as {JUDGES['nli']}."
+        )
     first, second = map(list, zip(*pairs, strict=True))
     encoded = model.tokenizer(first + second, second + first, verbose=False)
     lengths = list(map(len, encoded["input_ids"]))
