@@ -136,7 +136,9 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for a text."""
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        ids = self.tokenizer(text, verbose=False)["input_ids"]
+        self.check_ids(ids, repr(text[:40]))
+        return ids
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
         return [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
@@ -147,6 +149,25 @@ class Model:
         if self.context is not None and length > self.context:
             raise MechxError(
                 f"{what} has {length:,} tokens, and {self.name} reads at most {self.context:,}. Shorten it."
+            )
+
+    def check_ids(self, ids: Iterable[int], what: str) -> None:
+        size = self.hf.get_input_embeddings().weight.shape[0]
+        if wrong := [token for token in ids if not 0 <= token < size]:
+            raise MechxError(
+                f"{what}: {self.name} has no token {wrong[0]}, only token ids from 0 to {size - 1}. Use the "
+                "model's own tokenizer; after adding tokens, call resize_token_embeddings."
+            )
+
+    def check_open_ended(self) -> None:
+        """A causal model's answer must follow the prompt's own last token."""
+        if self.kind != "causal":
+            return
+        last = self.encode("a")[-1:]
+        if last != self.tokenizer("a", add_special_tokens=False)["input_ids"][-1:]:
+            raise MechxError(
+                f"The tokenizer ends every text with {self.tokens(last)[0]!r}, so the answer would come after "
+                "the end. Load it with add_eos_token=False, and pass it: Model(model, tokenizer)."
             )
 
     def token_budget(self, gradients: bool = False, extra_bytes: int = 0) -> int:
@@ -160,3 +181,13 @@ class Model:
         """The setting for calls to `self.hf`: no dropout, no weight gradients, fast kernels."""
         with borrowed(self.hf), fast_kernels(self.hf), torch.set_grad_enabled(gradients):
             yield
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise MechxError(f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model).")
+
+
+def can_pad(model: Model) -> bool:
+    """A classifier on a decoder finds the end of a text by its padding id."""
+    return model.kind != "classifier" or getattr(model.config, "pad_token_id", None) is not None

@@ -19,6 +19,10 @@ FORMAT_VERSION = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+class Misshapen(MechxError, ValueError):
+    """Also a ValueError, so that in a saved file it is reported as damage."""
+
+
 @dataclass(repr=False, eq=False)
 class Scores:
     """Labelled numbers and how they were made. Positive supports the behaviour explained."""
@@ -37,14 +41,17 @@ class Scores:
     version: str = __version__
 
     def __post_init__(self) -> None:
-        self.values = np.asarray(self.values, dtype=np.float64)
-        shape = tuple(map(len, [self.labels, *self.axes]))
-        if self.errors is not None:
-            self.errors = np.asarray(self.errors, dtype=np.float64).reshape(shape)
+        try:
+            self.values = np.asarray(self.values, dtype=np.float64)
+            shape = tuple(map(len, [self.labels, *self.axes]))
+            if self.errors is not None:
+                self.errors = np.asarray(self.errors, dtype=np.float64).reshape(shape)
+        except (TypeError, ValueError) as error:
+            raise Misshapen(f"Scores need a number for each label: {error}.") from error
         if self.values.size == 0 == min(shape):
             self.values = self.values.reshape(shape)
         if self.values.shape != shape:
-            raise ValueError(f"values of shape {self.values.shape} with labels of shape {shape}")
+            raise Misshapen(f"Scores have values of shape {self.values.shape} and labels of shape {shape}.")
         if not np.isfinite(self.values).all():
             raise MechxError(
                 f"NaN or infinity in the result of {self.method}. "

@@ -184,6 +184,9 @@ def open_case(
     check_scalarizer(scalarizer)
     if isinstance(model, Model):
         model.check_length(len(prompt.ids), "The text")
+        model.check_ids([*prompt.ids, *prompt.replacement_ids], "The text")
+        if not prompt.templated:
+            model.check_open_ended()
         if scalarizer == "log_prob":
             chosen = yield from choose_target(runner, prompt, target, foil, max_new_tokens)
             return Case(runner, prompt, chosen, by_token)

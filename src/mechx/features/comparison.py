@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
 from mechx.features.checks import agreement, deletion_curve, insertion_curve, side_by_side
@@ -48,8 +48,7 @@ def compare_methods(
         or "multilevel" in methods
     ):
         raise MechxError(f"Compare two or more different methods, other than multilevel; got {methods!r}.")
-    if not isinstance(model, Model):
-        raise MechxError(f"compare_methods needs a mechx.Model; got {type(model).__name__}.")
+    check_model(model)
     takes = {name: options_of(name) for name in methods}
     check_count("calls_per_unit", calls_per_unit, least=3)
     check_count("max_new_tokens", max_new_tokens)
@@ -58,6 +57,7 @@ def compare_methods(
     def job(example: Example) -> Steps[tuple[np.ndarray, np.ndarray]]:
         prompt = Prompt.divide(model.tokenizer, example.text, units, (), None)
         model.check_length(len(prompt.ids), "The text")
+        model.check_ids(prompt.ids, "The text")
         target, foil, agrees = yield from _settle(model, prompt, example.label, use_labels, max_new_tokens)
         right.extend([] if agrees is None else [agrees])
         budget = max(LEAST_BUDGET, calls_per_unit * len(prompt))

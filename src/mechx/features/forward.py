@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mechx.core.batching import batches, check_finite, pad, wide
 from mechx.core.hooks import hooked
-from mechx.core.model import Model
+from mechx.core.model import Model, can_pad
 from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
 from mechx.features.tail import only_at
@@ -36,10 +36,8 @@ def in_batches(
     runner: Runner, queries: Sequence[Query], title: str, gradients: bool = False, extra_bytes: int = 0
 ) -> Iterator[list[int]]:
     """The numbers of the queries in each batch, counted on a progress bar."""
-    model, size = runner.model, runner.batch_size
+    model, size = runner.model, runner.batch_size if can_pad(runner.model) else 1
     lengths = [query.length for query in queries]
-    if model.kind == "classifier" and getattr(model.config, "pad_token_id", None) is None:
-        size = 1  # it could not tell padding from text
     tokens = model.token_budget(gradients, extra_bytes + logit_bytes(model, queries))
     with progress_bar(title, sum(lengths), runner.progress) as advance:
         for batch in batches(lengths, tokens, size):

@@ -150,11 +150,11 @@ class Prompt:
         tokens, starts = self.shares.indices, self.shares.indptr
         for unit in np.flatnonzero(~keep):
             for place, token in enumerate(tokens[starts[unit] : starts[unit + 1]]):
-                ids[token] = () if place else self._replacement_ids
+                ids[token] = () if place else self.replacement_ids
         return tuple(token for group in ids for token in group) or self._nothing()
 
     @cached_property
-    def _replacement_ids(self) -> list[int]:
+    def replacement_ids(self) -> list[int]:
         return self.tokenizer(self.replacement or "", add_special_tokens=False)["input_ids"]
 
     def _encode(self, texts: list[str]) -> list[Ids]:

@@ -198,4 +198,5 @@ def _tokenise(model: Model, prompt: Prompt, answer: str, what: str) -> Ids:
         ids = tuple(model.tokenizer(text_target=answer, add_special_tokens=False)["input_ids"])
     if model.tokenizer.unk_token_id in ids and model.tokenizer.unk_token not in answer:
         raise MechxError(f"The {what} {answer!r} has characters that {model.name} has no token for.")
+    model.check_ids(ids, f"The {what}")
     return ids

@@ -11,13 +11,14 @@ from mechx.circuits import selection
 from mechx.circuits.circuit import Circuit, named
 from mechx.circuits.graph import Graph
 from mechx.circuits.scope import graph_of
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError
 
 
 def to_mib(model: Model, result: Circuit | Scores, path: files.PathLike) -> None:
     """Write a circuit, or the scores of all edges. An edge of a coarser graph is split into its parts."""
+    check_model(model)
     if isinstance(result, Circuit):
         if result.neurons:
             raise MechxError(

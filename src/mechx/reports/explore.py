@@ -10,7 +10,7 @@ from mechx.circuits.circuit import Circuit
 from mechx.circuits.scope import check_fits
 from mechx.core.batching import check_finite, wide
 from mechx.core.layout import Layout
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.network import Point, Trace
 from mechx.core.sites import parse_site
 from mechx.errors import MechxError, check_count
@@ -31,6 +31,7 @@ def explore(
     Both are the whole model's. A node promotes a token by how far that token's logit, less the mean logit,
     falls when the node's output is taken out of the final stream.
     """
+    check_model(model)
     check_is_task(task)
     check_count("example", example, least=0)
     if example >= len(task):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mechx import files
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_choice
 from mechx.features.checks import deletion_curve
@@ -86,8 +86,7 @@ def report(
 
     Heads are patched between the text and copies with random words in place of its key ones, or `corrupt`.
     """
-    if not isinstance(model, Model):
-        raise MechxError(f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model).")
+    check_model(model)
     if index is not None and not isinstance(index, GradientIndex):
         index = GradientIndex(model, index)
     if corrupt is not None and isinstance(text, str):

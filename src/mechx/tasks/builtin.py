@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, check_count
 from mechx.tasks.task import Task, even_pairs
 
@@ -111,6 +111,7 @@ def _pieces(model: Model, word: str) -> list[int]:
 
 def _single(model: Model, words: str, least: int = 1) -> list[str]:
     """The words that are one token; or, if too few are, those of the commonest length."""
+    check_model(model)
     if model.kind != "causal":
         raise MechxError(
             f"The built-in tasks are for causal language models, and {model.name} is {model.kind}."

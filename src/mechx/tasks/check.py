@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.tasks.metrics import usable_metrics
 from mechx.tasks.study import Runs, Study
 from mechx.tasks.task import Task
@@ -54,6 +54,7 @@ class TaskCheck:
 
 def check_task(model: Model, task: Task) -> TaskCheck:
     """The tokens side by side, and whether the model does the task at all."""
+    check_model(model)
     names = usable_metrics(task)
     study = Study(model, task, *names)
     with study.running():

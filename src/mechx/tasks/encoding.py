@@ -1,6 +1,7 @@
 """A task in one model's tokens, checked so that nothing is scored as what it is not."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import regex
 
@@ -26,6 +27,7 @@ class Encoded:
 
 def encode_task(model: Model, task: Task) -> list[Encoded]:
     check_is_task(task)
+    model.check_open_ended()
     return [_encode(model, pair, task.joined) for pair in task]
 
 
@@ -46,6 +48,7 @@ def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
         ids = [(_masked_word(model, pair, text, clean, read),) for text in texts]
     else:
         ids = _continuations(model, pair, texts, joined)
+        model.check_ids(chain(*ids), pair.where)
     model.check_length(len(clean) + max(map(len, ids), default=1) - 1, pair.where)
     answer, wrong = (
         tuple(dict.fromkeys(side)) for side in (ids[: len(pair.answer)], ids[len(pair.answer) :])

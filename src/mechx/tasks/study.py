@@ -7,9 +7,8 @@ from functools import cached_property
 import torch
 
 from mechx.core.hooks import borrowed
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.network import Frame, Point, Trace
-from mechx.errors import MechxError
 from mechx.tasks.batch import Batch, make_batches
 from mechx.tasks.encoding import encode_task
 from mechx.tasks.metrics import Measure, Metric, MetricLike
@@ -18,10 +17,7 @@ from mechx.tasks.task import Task
 
 class Study:
     def __init__(self, model: Model, task: Task, *metrics: MetricLike, batch_size: int | None = None) -> None:
-        if not isinstance(model, Model):
-            raise MechxError(
-                f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model)."
-            )
+        check_model(model)
         self.model, self.task, self.batch_size = model, task, batch_size
         self.network = model.network()
         self.pairs = encode_task(model, task)

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Formatter
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
+from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, check_choice, check_count, unknown
 from mechx.files import PathLike
-
-if TYPE_CHECKING:
-    from mechx.core.model import Model
 
 REQUIRED, OPTIONAL = ("clean", "corrupt"), ("answer", "wrong")
 MOST_MISSES = 2000  # draws in a row that give no new pair
@@ -56,7 +54,7 @@ class Task:
     @classmethod
     def from_template(
         cls,
-        model: "Model",
+        model: Model,
         *,
         clean: str | Sequence[str],
         corrupt: str | Sequence[str],
@@ -72,6 +70,7 @@ class Task:
         {name}, {name1} and {name2} draw different entries of words["name"]. Where an entry is a
         dict, {name[key]} picks from it. `clean` and `corrupt` may be lists of matching templates.
         """
+        check_model(model)
         check_count("n", n)
         cleans, corrupts = ([text] if isinstance(text, str) else list(text) for text in (clean, corrupt))
         if not cleans or len(cleans) != len(corrupts):
@@ -127,7 +126,7 @@ def check_is_task(task: object) -> None:
         )
 
 
-def even_pairs(model: "Model", draws: Iterator[Mapping[str, Any]], n: int, name: str) -> list[Pair]:
+def even_pairs(model: Model, draws: Iterator[Mapping[str, Any]], n: int, name: str) -> list[Pair]:
     """The first `n` draws with distinct prompts of equal length."""
     found: dict[tuple[str, str], Pair] = {}
     misses = 0

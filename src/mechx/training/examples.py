@@ -72,12 +72,14 @@ def encode(model: Model, document: Document) -> Example:
             )
         ids = model.encode(record["prompt"])
         labels = model.tokenizer(text_target=record["answer"], verbose=False)["input_ids"]
+        model.check_ids(labels, where)
     elif "text" in record:
         ids = model.encode(record["text"])
         labels = _next_tokens(ids)
     else:
         text, start, specials = _rendered(model, record, where)
         ids, ends = _tokenise(model, text, specials)
+        model.check_ids(ids, where)
         labels = _next_tokens([t if end > start else UNSCORED for t, end in zip(ids, ends, strict=True)])
     answer_length = len(labels) if model.kind == "seq2seq" else 0
     return Example(document, np.array(ids, np.int32), np.array(labels, np.int32), answer_length)
@@ -185,9 +187,7 @@ def _given_ids(model: Model, record: Record, where: str) -> tuple[list[int], lis
         labels = [label for label in record["labels"] if label != UNSCORED]
     else:
         raise MechxError(f"{where}: an encoder-decoder needs labels, the ids of the answer.")
-    size = model.hf.get_input_embeddings().num_embeddings
-    if wrong := [t for t in (*ids, *(t for t in labels if t != UNSCORED)) if not 0 <= t < size]:
-        raise MechxError(f"{where}: {model.name} has no token {wrong[0]}. Use the model's own tokenizer.")
+    model.check_ids([*ids, *(t for t in labels if t != UNSCORED)], where)
     return ids, labels
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechx import files
 from mechx.core.batching import check_finite
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
 from mechx.training import folders, shards
@@ -32,6 +32,7 @@ class GradientIndex:
     """Opens the index in the folder `path`, which must have been built with this very model."""
 
     def __init__(self, model: Model, path: files.PathLike, *, batch_size: int | None = None) -> None:
+        check_model(model)
         self.model, self.path = model, Path(path).absolute()
         manifest = folders.read_manifest(self.path, KIND, shards.FORMAT_VERSION)
         with files.parsing(self.path / folders.MANIFEST):
@@ -63,6 +64,7 @@ class GradientIndex:
 
         The same call resumes a build that was stopped, and under `torchrun` the ranks share the work.
         """
+        check_model(model)
         check_count("size", size)
         check_count("shard_tokens", shard_tokens)
         if size > shards.MOST_VALUES:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mechx.core.hooks import hooked
-from mechx.core.model import Model
+from mechx.core.model import Model, can_pad
 from mechx.errors import MechxError, unknown
 from mechx.training.corpus import Document
 from mechx.training.examples import Example
@@ -76,11 +76,6 @@ def choose_layers(model: Model, choice: Choice) -> list[Layer]:
     if not grouped:
         raise MechxError(f"The loss of {model.name} depends on none of parameters={choice!r}. Choose others.")
     return [_layer(model.hf, name, members, streams.get(name)) for name, members in grouped.items()]
-
-
-def can_pad(model: Model) -> bool:
-    """A classifier on a decoder finds the end of a text by its padding id."""
-    return model.kind != "classifier" or getattr(model.config, "pad_token_id", None) is not None
 
 
 def trial_examples(model: Model) -> list[Example]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, unknown
 from mechx.training.corpus import FIELDS, Document, Record, as_record
 from mechx.training.examples import Example, check_fits, encode, label_of
@@ -35,6 +35,7 @@ class Query:
 
 def read_queries(model: Model, given: Queries, target: Target, foil: Target) -> tuple[list[Query], bool]:
     """The queries, and whether they came as a list."""
+    check_model(model)
     check_has_loss(model)
     if isinstance(given, Sequence) and given and all(isinstance(t, Mapping) and "role" in t for t in given):
         given = {"messages": list(given)}

@@ -1,0 +1,67 @@
+"""Mistakes that every kind of method must name in the same way."""
+
+import copy
+
+import pytest
+from tiny import tiny_hf, tiny_task, tokenizer
+from tokenizers.processors import TemplateProcessing
+
+import mechx
+from mechx import MechxError
+
+PROMPT = "The capital of France is"
+
+
+def patch(model, prompt, answer):
+    task = mechx.Task([{"clean": prompt, "corrupt": prompt, "answer": answer}])
+    return mechx.patch(model, task, "mlp", metric="logprob")
+
+
+def occlusion(model, prompt, answer):
+    return mechx.occlusion(model, prompt, target=answer)
+
+
+def influence(model, prompt, answer):
+    return mechx.influence(model, prompt, ["a school"], target=answer, method="dot")
+
+
+def test_a_bare_model_or_a_name(tmp_path):
+    for model in (tiny_hf("gpt2"), "gpt2"):
+        for function, *arguments in [
+            (mechx.influence, PROMPT, [PROMPT]),
+            (mechx.GradientIndex.build, [PROMPT], tmp_path),
+            (mechx.GradientIndex, tmp_path),
+            (mechx.tasks.ioi,),
+            (mechx.tasks.greater_than,),
+            (mechx.check_task, tiny_task()),
+            (mechx.compare_methods, [PROMPT]),
+        ]:
+            with pytest.raises(MechxError, match="Wrap it"):
+                function(model, *arguments)
+
+
+@pytest.mark.parametrize("method", [patch, occlusion, influence])
+def test_added_tokens_without_embeddings(method):
+    words = copy.deepcopy(tokenizer())
+    words.add_tokens([f"<x{number}>" for number in range(40)])
+    for prompt, answer in [("a <x39> b", " Paris"), (PROMPT, "<x39>")]:
+        with pytest.raises(MechxError, match="resize_token_embeddings"):
+            method(mechx.Model(tiny_hf("gpt2"), words), prompt, answer)
+
+
+def test_a_tokenizer_that_ends_every_text():
+    words = copy.deepcopy(tokenizer())
+    words.backend_tokenizer.post_processor = TemplateProcessing(
+        single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
+    )
+    model = mechx.Model(tiny_hf("gpt2"), words)
+    for method in (patch, occlusion):
+        with pytest.raises(MechxError, match="add_eos_token=False"):
+            method(model, PROMPT, " Paris")
+    assert influence(model, PROMPT, " Paris").values.all()  # it reads the prompt and answer as one text
+
+
+@pytest.mark.parametrize("values", [[1, 2], ["high"]])
+def test_scores_that_do_not_fit_their_labels(values):
+    with pytest.raises(MechxError, match="label"):
+        mechx.Scores(values, ["a"], "mine")
