@@ -1,5 +1,7 @@
 """Sites, edits and gradients against the plain model, its hooks and autograd."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -220,3 +222,19 @@ def test_unsupported_models_are_refused_by_name(tmp_path):
     )
     with pytest.raises(mechx.MechxError, match=r"Helium.*do not add up"):  # Llama's names, another rotation
         mechx.Model(transformers.HeliumForCausalLM(config), tokenizer()).run("a", cache="m0")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("filler", ["<pad>", "<|endoftext|>"])
+def test_padded_ids_need_their_mask(side, filler):
+    model, words = tiny_model(), copy.deepcopy(tokenizer())
+    words.pad_token, words.padding_side = filler, side
+    padded = words(TEXTS, padding=True, return_tensors="pt")
+    assert_close(model.run(padded, cache=None).last_logits, model.run(TEXTS).last_logits)
+    with pytest.raises(mechx.MechxError, match="Text 2 is padded"):
+        model.run(padded.input_ids)
+
+
+@pytest.mark.parametrize("ids", [[0], [[0, 5, 6], [7, 8, 9]], [[5, 0], [6, 0]], [[5, 0, 0], [6]]])
+def test_start_and_end_tokens_are_not_padding(ids):
+    assert mechx.Model(tiny_hf("gpt2")).run(ids).ids[0, 0] in (0, 5)

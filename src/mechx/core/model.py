@@ -61,11 +61,11 @@ class Model:
     def run(
         self,
         texts: Texts,
-        cache: str | Iterable[str] = (),
+        cache: str | Iterable[str] | None = (),
         edits: Mapping[str, Edit] | None = None,
         grad: Callable[[Run], torch.Tensor] | None = None,
     ) -> Run:
-        """Run texts or token ids as one batch.
+        """Run texts, token ids or a tokenizer's output as one batch.
 
         `cache` names the sites to keep. `edits` maps sites to a function of their value, or to a new
         value. `grad` is a function of the run; its gradient at each cached site goes to `run.grads`.

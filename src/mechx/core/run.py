@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, takewhile
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from mechx.errors import MechxError
 if TYPE_CHECKING:
     from mechx.core.model import Model
 
-Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor
+Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor | Mapping[str, Any]
 Edit = Callable[[Tensor], Tensor] | Tensor | float
 
 
@@ -56,13 +57,13 @@ class Run:
 def run_model(
     model: "Model",
     texts: Texts,
-    cache: str | Iterable[str],
+    cache: str | Iterable[str] | None,
     edits: Mapping[str, Edit],
     grad: Callable[[Run], Tensor] | None,
 ) -> Run:
     rows = _rows(model, texts)
     run = Run(model, *pad(rows, model.pad_id, model.device))
-    names = [cache] if isinstance(cache, str) else list(cache)
+    names = [cache] if isinstance(cache, str) else list(() if cache is None else cache)
     if grad and not names:
         raise MechxError("grad= gives gradients at the cached sites, so name some in cache=.")
     if not isinstance(edits, Mapping):
@@ -79,27 +80,60 @@ def run_model(
     return run
 
 
-def _rows(model: "Model", texts: Any) -> list[list[int]]:
-    texts = texts.tolist() if hasattr(texts, "tolist") else texts
-    if not isinstance(texts, Sequence) or (not texts and texts != ""):
-        raise MechxError("Give a text, a list of texts, or token ids.")
-    if isinstance(texts, str) or isinstance(texts[0], Integral):
-        texts = [texts]
-    vocabulary = model.hf.get_input_embeddings().weight.shape[0]
-    rows = []
+def _rows(model: "Model", given: Any) -> list[list[int]]:
+    fields = given if isinstance(given, Mapping) else {"input_ids": given}
+    texts, rows = _batch(fields.get("input_ids")), []
     for number, text in enumerate(texts, start=1):
-        row = (
-            model.encode(text)
-            if isinstance(text, str)
-            else text.tolist()
-            if hasattr(text, "tolist")
-            else text
-        )
-        if not isinstance(row, Sequence) or not all(isinstance(i, int) and 0 <= i < vocabulary for i in row):
-            raise MechxError(f"Text {number} is neither a string nor token ids from 0 to {vocabulary - 1}.")
+        row = model.encode(text) if isinstance(text, str) else text
+        if not isinstance(row, Sequence) or not all(isinstance(i, Integral) for i in row):
+            raise MechxError(f"Text {number} is neither a string nor token ids.")
+        rows.append(list(map(int, row)))
+    if "token_type_ids" in fields and any(map(any, _batch(fields["token_type_ids"]))):
+        raise MechxError("Pairs of texts with token_type_ids are not supported. Give single texts.")
+    if "attention_mask" in fields:
+        masks = _batch(fields["attention_mask"])
+        if list(map(len, masks)) != list(map(len, rows)):
+            raise MechxError("attention_mask and input_ids differ in shape.")
+        rows = [list(compress(row, mask)) for row, mask in zip(rows, masks, strict=True)]
+    for number, row in enumerate(rows, start=1):
+        model.check_ids(row, f"Text {number}")
         model.check_length(len(row), f"Text {number}")
-        rows.append(list(row))
+    if "attention_mask" not in fields and not any(isinstance(text, str) for text in texts):
+        _check_unpadded(model, rows)
     return rows
+
+
+def _batch(given: Any) -> list[Any]:
+    """One text or several, as a list of strings and plain lists."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    given = plain(given)
+    if not isinstance(given, Sequence) or (not given and given != ""):
+        raise MechxError("Give a text, a list of texts, token ids, or a tokenizer's output.")
+    return [given] if isinstance(given, str) or isinstance(given[0], Integral) else list(map(plain, given))
+
+
+def _check_unpadded(model: "Model", rows: list[list[int]]) -> None:
+    """The end token often pads, too. One start token, or one end token on every row, is part of the text."""
+    if len(set(map(len, rows))) > 1:
+        return
+    try:
+        source = model.tokenizer
+    except MechxError:  # ids need no tokenizer
+        source = model.config
+    filler, end = (getattr(source, f"{name}_token_id", None) for name in ("pad", "eos"))
+    starts = [getattr(each, "bos_token_id", None) for each in (source, model.config)]
+    for side, opening in ((rows, starts), ([row[::-1] for row in rows], [])):
+        allowed = [*opening, end] if all(row[0] == end for row in side) else opening
+        for number, row in enumerate(side, start=1):
+            repeats = len(list(takewhile(row[0].__eq__, row)))
+            if row[0] in (filler, end) and repeats > (row[0] in allowed):
+                raise MechxError(
+                    f"Text {number} is padded with token {row[0]}, which would be read as text. Pass the "
+                    "tokenizer's whole output, or {'input_ids': …, 'attention_mask': …}."
+                )
 
 
 def _decoder_start(run: Run) -> dict[str, Tensor]:
