@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mechx.core.heads import class_label, class_number
 from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
@@ -12,7 +13,7 @@ from mechx.features.checks import agreement, deletion_curve, insertion_curve, si
 from mechx.features.datasets import METHODS, Example, Method, for_each, options_of, read_examples
 from mechx.features.prompt import Prompt, Text, Units
 from mechx.features.steps import Runner, Steps, steps_of
-from mechx.features.targets import choose_target, label_number
+from mechx.features.targets import choose_target
 from mechx.files import PathLike
 
 USUAL: tuple[Method, ...] = (
@@ -114,11 +115,11 @@ def compare_methods(
 
 def _settle(
     model: Model, prompt: Prompt, label: Any, use_label: bool, max_new_tokens: int
-) -> Steps[tuple[Any, int | None, bool | None]]:
+) -> Steps[tuple[Any, str | int | None, bool | None]]:
     """The target and foil that every method explains, and whether a classifier gives the label."""
     classifies = model.kind == "classifier"
     if classifies and label is not None:
-        label = label_number(model, label)
+        label = class_number(model.hf, label)
     elif use_label:
         return label, None, None
     own = (yield from choose_target(Runner(model), prompt, None, None, max_new_tokens)).answer
@@ -126,8 +127,8 @@ def _settle(
         return list(own), None, None
     target = label if use_label else own[0]
     return (
-        target,
-        1 - target if model.config.num_labels == 2 else None,
+        class_label(model.hf, target),
+        class_label(model.hf, 1 - target) if model.config.num_labels == 2 else None,
         None if label is None else label == own[0],
     )
 

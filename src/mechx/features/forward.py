@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mechx.core.batching import batches, check_finite, pad, wide
+from mechx.core.heads import head_of, output_values
 from mechx.core.hooks import hooked
 from mechx.core.model import Model, can_pad
 from mechx.features.prompt import Ids
@@ -81,12 +82,7 @@ def read(
 ) -> Tensor:
     """The log-probability of each pick at its place."""
     distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    logits = logits_at(model, inputs, list(distinct), tail)
-    problem = getattr(model.config, "problem_type", None) if model.kind == "classifier" else None
-    if problem == "multi_label_classification":
-        logits = torch.nn.functional.logsigmoid(logits)
-    elif problem != "regression" and logits.shape[1] > 1:
-        logits = logits.log_softmax(dim=-1)
+    logits = output_values(head_of(model.hf), logits_at(model, inputs, list(distinct), tail))
     return logits[[distinct[place] for place in places], picks]
 
 

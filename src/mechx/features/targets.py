@@ -7,8 +7,9 @@ from numbers import Integral
 
 import numpy as np
 
+from mechx.core.heads import class_number
 from mechx.core.model import Model
-from mechx.errors import MechxError, unknown
+from mechx.errors import MechxError
 from mechx.features.forward import Query, predict
 from mechx.features.generation import end_tokens, generate
 from mechx.features.prompt import Ids, Prompt
@@ -139,7 +140,7 @@ def _lead(model: Model) -> Ids:
 
 def _parse(model: Model, prompt: Prompt, given: Answer, what: str, blanks: int) -> Ids:
     if model.kind == "classifier":
-        return (label_number(model, given),)
+        return (class_number(model.hf, given),)
     if isinstance(given, str):
         ids = _tokenise(model, prompt, given, what)
     elif isinstance(given, Sequence) and all(_is_below(token, model.config.vocab_size) for token in given):
@@ -157,19 +158,6 @@ def _parse(model: Model, prompt: Prompt, given: Answer, what: str, blanks: int) 
 
 def _is_below(number: object, limit: int) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool) and 0 <= int(number) < limit
-
-
-def label_number(model: Model, given: object) -> int:
-    """A class by its name, in any case, or by its number."""
-    names = {str(name): number for number, name in model.hf.config.id2label.items()}
-    for known in (names, {name.casefold(): number for name, number in names.items()}):
-        for key in (given, str(given).strip().casefold()):
-            if isinstance(given, str) and key in known:
-                return known[str(key)]
-    number = int(given) if isinstance(given, str) and given.strip().isdecimal() else given
-    if not _is_below(number, len(model.hf.config.id2label)):
-        raise unknown("label", given, names)
-    return int(str(number))
 
 
 def _tokenise(model: Model, prompt: Prompt, answer: str, what: str) -> Ids:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mechx import files
+from mechx.core.heads import head_of
 from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_choice
@@ -103,6 +104,7 @@ def report(
         max_new_tokens=max_new_tokens,
         **options,
     )
+    words.info["raw_output"] = head_of(model.hf) == "regression"
     result = Report({"words": words, "words_check": deletion_curve(model, words, **options)})
     try:
         task = _task(model, words, corrupt, seed)
@@ -136,6 +138,11 @@ def report(
 def _task(model: Model, words: Scores, corrupt: str | None, seed: int) -> Task:
     """Pairs whose clean side has the very tokens, prompt and answer, that `words` explain."""
     model.network()  # refuses a model that cannot be patched
+    if words.raw_output:
+        raise MechxError(
+            f"{model.name} has a regression head, which gives no probabilities. "
+            "Call mechx.patch with a function as its metric."
+        )
     text, cut = words.text, 0
     if model.encode(text) != words.token_ids:  # a chat template wrote the start token that encode() adds
         cut = len(text) - len(text.removeprefix(model.tokenizer.bos_token or ""))

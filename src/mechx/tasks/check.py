@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mechx.core.heads import head_of
 from mechx.core.model import Model, check_model
 from mechx.tasks.metrics import usable_metrics
 from mechx.tasks.study import Runs, Study
@@ -55,7 +56,7 @@ class TaskCheck:
 def check_task(model: Model, task: Task) -> TaskCheck:
     """The tokens side by side, and whether the model does the task at all."""
     check_model(model)
-    names = usable_metrics(task)
+    names = usable_metrics(task, head_of(model.hf))
     study = Study(model, task, *names)
     with study.running():
         by_batch = []
@@ -72,7 +73,9 @@ def check_task(model: Model, task: Task) -> TaskCheck:
     if accuracy is not None and accuracy < 0.7:
         problems.append("The model does not do this task reliably, so a circuit would explain little.")
     gap = -np.diff(values["logit_diff" if "logit_diff" in values else names[-1]], axis=0)[0]
-    if corrupt["kl"] < 0.01 or (len(names) > 1 and gap.mean() <= 2 * gap.std() / len(gap) ** 0.5):
+    if corrupt.get("kl", np.inf) < 0.01 or (
+        names != ["kl"] and gap.mean() <= 2 * gap.std() / len(gap) ** 0.5
+    ):
         problems.append(
             "The corrupt prompts do not clearly undo the behaviour, so patching has little to find."
         )

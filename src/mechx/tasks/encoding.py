@@ -5,8 +5,9 @@ from itertools import chain
 
 import regex
 
+from mechx.core.heads import class_number
 from mechx.core.model import Model
-from mechx.errors import MechxError, unknown
+from mechx.errors import MechxError
 from mechx.tasks.task import Pair, Task, check_is_task
 
 Ids = tuple[int, ...]
@@ -42,7 +43,10 @@ def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
     texts, read = [*pair.answer, *pair.wrong], len(clean) - 1
     ids: list[Ids]
     if model.kind == "classifier":
-        read, ids = read if model.causal else 0, [(_label(model, text, pair.where),) for text in texts]
+        read, ids = (
+            read if model.causal else 0,
+            [(class_number(model.hf, text, pair.where),) for text in texts],
+        )
     elif model.kind == "masked":
         read = _mask_position(model, pair, clean, corrupt)
         ids = [(_masked_word(model, pair, text, clean, read),) for text in texts]
@@ -84,16 +88,6 @@ def _continuations(model: Model, pair: Pair, texts: list[str], joined: bool) -> 
             raise MechxError(f"{pair.where}: the answer {text!r} has no tokens.")
         found.append(tuple(ids))
     return found
-
-
-def _label(model: Model, text: str, where: str) -> int:
-    labels = model.hf.config.id2label
-    names = {str(index): index for index in labels} | {
-        name.casefold(): index for index, name in labels.items()
-    }
-    if text.strip().casefold() not in names:
-        raise unknown(f"label in {where}:", text, list(labels.values()))
-    return names[text.strip().casefold()]
 
 
 def _mask_position(model: Model, pair: Pair, clean: list[int], corrupt: list[int]) -> int:

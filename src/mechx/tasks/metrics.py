@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mechx.core.batching import memory_budget, wide
+from mechx.core.heads import Head, head_of, output_values
 from mechx.core.network import Network
 from mechx.errors import MechxError, check_choice
 from mechx.tasks.batch import Batch
@@ -23,6 +24,10 @@ NEEDS: dict[MetricName, tuple[str, ...]] = {
     "logprob": ("answer",),
     "prob_diff": ("answer", "wrong"),
 }
+NO_PROBABILITIES = (
+    "This model has a regression head, which gives no probabilities. Use logit_diff between two of its outputs, "
+    "or a function as the metric, such as lambda logits, pairs: logits[:, 0]."
+)
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,12 @@ class Metric:
     function: MetricFunction | None = None
 
     @classmethod
-    def of(cls, metric: MetricLike, task: Task) -> "Metric":
+    def of(cls, metric: MetricLike, task: Task, head: Head) -> "Metric":
         if callable(metric):
             return cls(getattr(metric, "__name__", "custom"), task, metric)
         check_choice("metric", metric, NEEDS)
-        for pair in task:
-            for column in NEEDS[metric]:
-                if not getattr(pair, column):
-                    raise MechxError(
-                        f"{pair.where} has no {column!r}, which {metric} needs. Add it, or use 'kl'."
-                    )
+        if problem := _obstacle(metric, task, head):
+            raise MechxError(problem)
         return cls(metric, task)
 
     @property
@@ -64,7 +65,11 @@ class Metric:
         elif self.is_kl:
             assert clean is not None
             measure = _kl(network, batch, clean)
-        elif self.name == "logit_diff" and batch.candidates.token.shape[-1] == 1:
+        elif (
+            self.name == "logit_diff"
+            and head_of(network.hf) != "multi-label"
+            and batch.candidates.token.shape[-1] == 1
+        ):
             return _one_token_difference(network, batch)
         else:
             measure = _of_answers(network, batch, self.name)
@@ -72,12 +77,24 @@ class Metric:
         return lambda final: torch.cat([measure(some) for some in final.split(at_once)])
 
 
-def usable_metrics(task: Task) -> list[MetricName]:
-    """The built-in metrics for which every pair has what it takes."""
+def usable_metrics(task: Task, head: Head = "softmax") -> list[MetricName]:
+    """The built-in metrics for which the head and every pair have what it takes."""
     check_is_task(task)
-    return [
-        name for name, needs in NEEDS.items() if all(getattr(pair, side) for pair in task for side in needs)
-    ]
+    if not (names := [name for name in NEEDS if not _obstacle(name, task, head)]):
+        raise MechxError(NO_PROBABILITIES)
+    return names
+
+
+def _obstacle(name: MetricName, task: Task, head: Head) -> str | None:
+    if head == "regression" and (name != "logit_diff" or not any(pair.wrong for pair in task)):
+        return NO_PROBABILITIES
+    for pair in task:
+        for column in NEEDS[name]:
+            if not getattr(pair, column):
+                return f"{pair.where} has no {column!r}, which {name} needs. Add it, or use 'kl'."
+            if head != "softmax" and len(getattr(pair, column)) > 1:
+                return f"{pair.where}: the outputs of a {head} head do not add up. Give one {column!r}."
+    return None
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -92,11 +109,19 @@ def sum_by_pair(by_read: Tensor, batch: Batch) -> Tensor:
 
 def _kl(network: Network, batch: Batch, clean: Tensor) -> Measure:
     reads = len(batch.path_pair)
-    reference = log_softmax(network.logits(clean[:, :reads]))
+    head = head_of(network.hf)
+
+    def outcomes(final: Tensor) -> Tensor:
+        logits = wide(network.logits(final[:, :reads]))
+        if head == "multi-label":  # each label is a yes or a no of its own
+            logits = torch.cat([logits, -logits], dim=-1)
+        return output_values(head, logits, log_softmax)
+
+    reference = outcomes(clean)
     probabilities = reference.exp()
 
     def kl(final: Tensor) -> Tensor:
-        gap = reference - log_softmax(network.logits(final[:, :reads]))
+        gap = reference - outcomes(final)
         return sum_by_pair((gap * probabilities).sum(dim=-1), batch)
 
     return kl
@@ -117,8 +142,11 @@ def _one_token_difference(network: Network, batch: Batch) -> Measure:
 
 
 def _of_answers(network: Network, batch: Batch, name: str) -> Measure:
+    head = head_of(network.hf)
+
     def measure(final: Tensor) -> Tensor:
-        answer, wrong = _log_probabilities(log_softmax(network.logits(final)), batch.candidates.token, batch)
+        values = output_values(head, wide(network.logits(final)), log_softmax)
+        answer, wrong = _log_probabilities(values, batch.candidates.token, batch)
         return (
             answer
             if name == "logprob"

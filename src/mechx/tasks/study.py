@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from mechx.core.heads import head_of
 from mechx.core.hooks import borrowed
 from mechx.core.model import Model, check_model
 from mechx.core.network import Frame, Point, Trace
@@ -21,7 +22,7 @@ class Study:
         self.model, self.task, self.batch_size = model, task, batch_size
         self.network = model.network()
         self.pairs = encode_task(model, task)
-        self.metrics = [Metric.of(metric, task) for metric in metrics]
+        self.metrics = [Metric.of(metric, task, head_of(model.hf)) for metric in metrics]
         self.metric = self.metrics[0]
 
     @contextmanager

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mechx.core.heads import class_number
 from mechx.core.model import Model
-from mechx.errors import MechxError, check_count, unknown
+from mechx.errors import MechxError, check_count
 from mechx.training.corpus import Document, Record, text_of
 
 CHUNK_TOKENS = 2048  # unless the model reads fewer
@@ -64,7 +65,7 @@ def encode(model: Model, document: Document) -> Example:
     elif model.kind == "classifier":
         if "text" not in record:
             raise MechxError(f"{where}: {model.name} is a classifier, so it needs a text and a label.")
-        ids, labels = model.encode(record["text"]), [class_number(model, record.get("label"), where)]
+        ids, labels = model.encode(record["text"]), [_class(model, record.get("label"), where)]
     elif model.kind == "seq2seq":
         if not isinstance(record.get("prompt"), str):
             raise MechxError(
@@ -85,19 +86,12 @@ def encode(model: Model, document: Document) -> Example:
     return Example(document, np.array(ids, np.int32), np.array(labels, np.int32), answer_length)
 
 
-def class_number(model: Model, label: object, where: str) -> int:
-    """A class from its name or number. Tables give numbers as text."""
-    names = {name: int(number) for number, name in model.hf.config.id2label.items()}
+def _class(model: Model, label: object, where: str) -> int:
     if label is None:
         raise MechxError(
             f"{where} has no label, and a classifier's loss needs one: {{'text': …, 'label': …}}."
         )
-    if isinstance(label, str) and label in names:
-        return names[label]
-    for name, number in names.items():
-        if label == number or str(label).strip().casefold() in (str(number), name.casefold()):
-            return number
-    raise unknown(f"label in {where}:", label, names)
+    return class_number(model.hf, label, where)
 
 
 def label_of(model: Model, record: Record) -> str:
@@ -180,7 +174,7 @@ def _given_ids(model: Model, record: Record, where: str) -> tuple[list[int], lis
             raise MechxError(f"{where}: {name} and input_ids differ in length.")
     ids = _attended(record, "input_ids")
     if model.kind == "classifier":
-        labels = [class_number(model, record.get("label", record.get("labels")), where)]
+        labels = [_class(model, record.get("label", record.get("labels")), where)]
     elif model.kind == "causal":
         labels = _next_tokens(_attended(record, "labels") if "labels" in record else ids)
     elif isinstance(record.get("labels"), list):

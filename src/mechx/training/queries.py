@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mechx.core.heads import class_label
 from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, unknown
 from mechx.training.corpus import FIELDS, Document, Record, as_record
@@ -95,11 +96,11 @@ def _query(model: Model, record: Record, where: str) -> Query:
     return Query(record, f"{label} (not {record['foil']!r})" if "foil" in record else label, examples)
 
 
-def _predicted(model: Model, document: Document) -> str:
-    example = encode(model, replace(document, record={**document.record, "label": 0}))
+def _predicted(model: Model, document: Document) -> str | int:
+    example = encode(model, replace(document, record={**document.record, "label": class_label(model.hf, 0)}))
     model.check_length(len(example.ids), document.source)
     with model.session():
-        return model.hf.config.id2label[int(forward(model, [example]).logits.argmax())]
+        return class_label(model.hf, int(forward(model, [example]).logits.argmax()))
 
 
 def _check_spacing(prompt: str, answer: str, where: str) -> None:
