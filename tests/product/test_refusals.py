@@ -65,3 +65,13 @@ def test_a_tokenizer_that_ends_every_text():
 def test_scores_that_do_not_fit_their_labels(values):
     with pytest.raises(MechxError, match="label"):
         mechx.Scores(values, ["a"], "mine")
+
+
+@pytest.mark.parametrize("method", [patch, occlusion, influence])
+def test_one_rule_for_the_leading_space(method):
+    model = tiny_model()
+    for prompt in ("Answer:", "the year 1732", "(a)", 'He said "no."', "यह है"):
+        with pytest.raises(MechxError, match="Write ' Paris'"):
+            method(model, prompt, "Paris")
+    for prompt, answer in [("It is 3.", "14"), ("東京", "は"), ("Answer:\n", "Paris"), ("a[MASK]", "Paris")]:
+        method(model, prompt, answer)

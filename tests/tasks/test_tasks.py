@@ -137,7 +137,7 @@ def test_files(tmp_path):
     rows = [
         {"clean": p.clean, "corrupt": p.corrupt, "answer": p.answer[0], "wrong": list(p.wrong)} for p in task
     ]
-    path.write_text("\n".join(map(json.dumps, [*rows, {"clean": " Mary", "corrupt": "When Mary"}])))
+    path.write_text("\n".join(map(json.dumps, [*rows, {"clean": "When", "corrupt": "When Mary"}])))
     read = mechx.Task.from_file(path)
     assert read[:4].pairs == task.pairs
     with pytest.raises(mechx.MechxError, match=r"line 5.*uneven"):
@@ -188,3 +188,22 @@ def test_the_check_tells_when_a_model_does_not_do_the_task():
     ]
     check = mechx.check_task(model, mechx.Task(backwards))
     assert not check.ok and check.accuracy == 0 and "does not do this task" in repr(check)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("When Mary,When Tom, went, gave ", "stray space"),
+        ("When Mary,When Tom,  went, gave", "stray space"),
+        ("When Mary,When Tom,\xa0went, gave", "stray space"),
+        ("When Mary,When Tom, went, ", "just a space"),
+        ("a Mary, a Tom, went, gave", "spaces at their start or end"),
+        ("When Mary ,When Tom and, went, gave", "spaces at their start or end"),
+    ],
+)
+def test_stray_spaces_in_a_file(tmp_path, row, message):
+    model, path = tiny_model(), tmp_path / "p.csv"
+    path.write_text(f"clean,corrupt,answer,wrong\n{row}\n", encoding="utf-8")
+    with pytest.raises(mechx.MechxError, match=f"line 2.*{message}"):
+        mechx.check_task(model, mechx.Task.from_file(path))
+    mechx.check_task(model, mechx.Task.from_file(path, joined=True))

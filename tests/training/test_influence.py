@@ -157,7 +157,7 @@ def test_the_top_share_is_that_of_the_top_hundredth(model):
 @pytest.mark.parametrize(
     ("query", "options", "message"),
     [
-        (PROMPT, {"target": "Paris"}, "Did you mean ' Paris'"),
+        (PROMPT, {"target": "Paris"}, "Write ' Paris'"),
         (PROMPT, {"foil": " Rome"}, "foil and no answer"),
         (PROMPT, {"target": " Paris", "foil": " Paris"}, "foil is the same"),
         (PROMPT, {"target": ""}, "no token to predict"),

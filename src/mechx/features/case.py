@@ -13,6 +13,7 @@ import numpy as np
 from mechx import files
 from mechx.core.model import Model
 from mechx.core.scores import Scores
+from mechx.core.text import token_names
 from mechx.errors import MechxError, check_count
 from mechx.features.forward import Query
 from mechx.features.generation import generate
@@ -20,7 +21,7 @@ from mechx.features.prefixes import log_probs
 from mechx.features.prompt import Prompt, Text, Units
 from mechx.features.scalarizers import Scalarizer, check_scalarizer, similarity
 from mechx.features.steps import Request, Runner, Steps
-from mechx.features.targets import Answer, Target, choose_target, find_blanks, name_of, room, token_names
+from mechx.features.targets import Answer, Target, choose_target, find_blanks, name_of, room
 from mechx.progress import progress_bar
 
 Explained = Model | Callable[[Any], str | float]  # a function gets the text, or the messages

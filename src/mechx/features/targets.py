@@ -9,16 +9,14 @@ import numpy as np
 
 from mechx.core.heads import class_number
 from mechx.core.model import Model
+from mechx.core.text import check_leading_space
 from mechx.errors import MechxError
 from mechx.features.forward import Query, predict
 from mechx.features.generation import end_tokens, generate
 from mechx.features.prompt import Ids, Prompt
 from mechx.features.steps import Request, Runner, Steps
-from mechx.features.units import LETTER
 
 Answer = str | int | Sequence[int]  # a label or its number; text, or its token ids
-
-MOST_TOKENS_IN_A_CHARACTER = 8  # four bytes, and tokens that run on into the next one
 
 
 @dataclass(frozen=True)
@@ -63,23 +61,6 @@ def name_of(model: Model, ids: Sequence[int]) -> str:
     if model.kind == "classifier":
         return "".join(str(model.hf.config.id2label[label]) for label in ids)
     return model.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-
-
-def token_names(model: Model, ids: Ids) -> list[str]:
-    """What each token adds to the text. A character of several tokens goes to the last of them."""
-
-    def decode(start: int, end: int) -> str:
-        return model.tokenizer.decode(list(ids[start:end]), clean_up_tokenization_spaces=False)
-
-    names, context, shown = [], 0, 0
-    for end in range(1, len(ids) + 1):
-        text = decode(context, end)
-        if text.endswith("\ufffd") and end < len(ids) and end - shown < MOST_TOKENS_IN_A_CHARACTER:
-            names.append("")
-        else:
-            names.append(text[len(decode(context, shown)) :])
-            context, shown = shown, end
-    return names
 
 
 def find_blanks(model: Model, prompt: Prompt, ids: Ids, keep: np.ndarray | None = None) -> Ids:
@@ -168,14 +149,8 @@ def _tokenise(model: Model, prompt: Prompt, answer: str, what: str) -> Ids:
         before, joined = encode(prompt.text), encode(prompt.text + answer)
         in_step = joined[: len(before)] == before
         ids = joined[len(before) :] if in_step else encode(answer)
-        last = prompt.text[-1]
-        wants_space = (LETTER.match(last) or last in ".,:;!?=") and LETTER.match(answer)
-        if wants_space and not (last.isdigit() and answer[0].isdigit()):
-            raise MechxError(
-                f"The {what} {answer!r} would be joined to the prompt with no space. Write {' ' + answer!r}; "
-                f"or, if you mean it joined, pass its token ids, {list(ids)}."
-            )
-        if last == " " and not in_step:
+        check_leading_space(model, prompt.text, answer, f"The {what}", f"pass its token ids, {list(ids)}")
+        if prompt.text[-1] == " " and not in_step:
             raise MechxError(
                 f"The prompt ends with a space, which this tokenizer makes part of the next word. "
                 f"Remove it, and write the {what} as {' ' + answer.lstrip()!r}."

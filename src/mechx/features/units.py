@@ -5,12 +5,12 @@ from itertools import accumulate, chain, pairwise
 
 import regex
 
+from mechx.core.text import LETTER, UNSPACED
 from mechx.errors import MechxError
 
 Span = tuple[int, int]
 
 LEVELS = ("message", "paragraph", "sentence", "phrase", "word")  # each divides the one before
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 SPACE = r"\s\x1c-\x1f"  # what str.split splits at
 WORD = regex.compile(
     rf"(?:(?=\p{{Word_Break=Katakana}})\X)+|(?=[{UNSPACED}])\X|(?:(?![{SPACE}{UNSPACED}])\X)+"
@@ -23,7 +23,6 @@ PHRASE_OPENERS = (
 PHRASE_END = regex.compile(
     rf"[,;:)](?=\s)|[，、；：—\n]|\s(?=\()|(?<=\w\s+\S+)\s(?=(?:{'|'.join(PHRASE_OPENERS.split())})\s)"
 )
-LETTER = regex.compile(rf"(?![{UNSPACED}])\w")
 
 
 def split(text: str, level: str, within: Iterable[Span]) -> list[Span]:

@@ -13,8 +13,8 @@ from mechx.core.layout import Layout
 from mechx.core.model import Model, check_model
 from mechx.core.network import Point, Trace
 from mechx.core.sites import parse_site
+from mechx.core.text import token_names
 from mechx.errors import MechxError, check_count
-from mechx.features.targets import token_names
 from mechx.tasks.encoding import encode_task
 from mechx.tasks.task import Task, check_is_task
 from mechx.views.explorer import Explorer

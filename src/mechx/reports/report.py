@@ -91,7 +91,7 @@ def report(
     if index is not None and not isinstance(index, GradientIndex):
         index = GradientIndex(model, index)
     if corrupt is not None and isinstance(text, str):
-        encode_task(model, Task([{"clean": text, "corrupt": corrupt}]))
+        encode_task(model, Task([{"clean": text, "corrupt": corrupt}], joined=True))
     units = units or ("sentence" if len(str(text).split()) > MOST_WORDS else "word")
     options: dict[str, Any] = {"seed": seed, "progress": progress}
     words = shap(
@@ -123,10 +123,13 @@ def report(
             "No gradient index was given. Build one with GradientIndex.build or mechx index."
         )
     else:
-        query: Any = text
         try:
-            examples = index.query(
-                query, k=EXAMPLES, target=words.target, foil=words.foil, highlight=EXAMPLES
+            examples = index.query(  # the answer's spacing is checked above, or is the model's own
+                {"text": text, "joined": True},
+                k=EXAMPLES,
+                target=words.target,
+                foil=words.foil,
+                highlight=EXAMPLES,
             )
             steps = check_influence(model, examples, examples=EXAMPLES, **options)
             result.scores |= {"examples": examples, "examples_check": steps}

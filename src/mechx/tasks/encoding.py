@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 from itertools import chain
 
-import regex
-
 from mechx.core.heads import class_number
 from mechx.core.model import Model
+from mechx.core.text import check_leading_space
 from mechx.errors import MechxError
 from mechx.tasks.task import Pair, Task, check_is_task
 
 Ids = tuple[int, ...]
-_WORD = r"[[\p{L}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
-_STARTS_WORD = regex.compile(_WORD, regex.V1)
-_EXPECTS_SPACE = regex.compile(rf"(?:{_WORD}|[.,:;?!=)\]]|{_WORD}[.,?!]?[\"'”’])\Z", regex.V1)
-_NUMBER_GOES_ON = regex.compile(r"\d[.,:]?\Z")
+AS_WRITTEN = "set joined=True on the task"
+BLANKS = " \t\xa0"
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,8 @@ def encode_task(model: Model, task: Task) -> list[Encoded]:
 
 def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
     clean, corrupt = model.encode(pair.clean), model.encode(pair.corrupt)
+    if not joined:
+        _check_margins(model, pair)
     if len(clean) != len(corrupt):
         raise MechxError(
             f"{pair.where}: the prompts are uneven, and patching needs them token for token. "
@@ -62,20 +61,38 @@ def _encode(model: Model, pair: Pair, joined: bool) -> Encoded:
     return Encoded(tuple(clean), tuple(corrupt), read, answer, wrong)
 
 
+def _check_margins(model: Model, pair: Pair) -> None:
+    """A space after a comma in a file ends up in one prompt, and changes its first token."""
+    texts = pair.clean, pair.corrupt
+    margins = {
+        (text.removesuffix(text.lstrip(BLANKS)), text.removeprefix(text.rstrip(BLANKS))) for text in texts
+    }
+    if len(margins) > 1 and any(model.encode(text) != model.encode(text.strip(BLANKS)) for text in texts):
+        raise MechxError(
+            f"{pair.where}: the prompts differ in the spaces at their start or end: {pair.clean!r} and "
+            f"{pair.corrupt!r}. Remove those; or, if you mean them, {AS_WRITTEN}."
+        )
+
+
+def _check_spacing(model: Model, prompt: str, answer: str, where: str) -> None:
+    check_leading_space(model, prompt, answer, where, AS_WRITTEN)
+    before, word = prompt.rstrip(BLANKS), answer.strip(BLANKS)
+    gap = prompt.removeprefix(before) + answer.removesuffix(answer.lstrip(BLANKS))
+    if word and (answer[-1] in BLANKS or not (gap in ("", " ", "\t") or before.endswith("\n"))):
+        raise MechxError(
+            f"{where}: {answer!r} after {prompt[-20:]!r} has a stray space, which would be scored as a token. "
+            f"Leave one plain space, at the answer's start; or, if you mean it, {AS_WRITTEN}."
+        )
+
+
 def _continuations(model: Model, pair: Pair, texts: list[str], joined: bool) -> list[Ids]:
     tokenizer, prompt = model.tokenizer, pair.clean
     in_context = [prompt, *(prompt + text for text in texts)]
     before, *wholes = tokenizer(in_context, add_special_tokens=False, verbose=False)["input_ids"]
-    after_word = not joined and _EXPECTS_SPACE.search(prompt) is not None
-    in_number = _NUMBER_GOES_ON.search(prompt) is not None
     found = []
     for text, whole in zip(texts, wholes, strict=True):
-        if after_word and _STARTS_WORD.match(text) and not (in_number and text[0].isdigit()):
-            raise MechxError(
-                f"{pair.where}: {text!r} has no leading space, so it is another token than {' ' + text!r}. "
-                f"Write {' ' + text!r}; or, if it does "
-                "continue the prompt's last word, set joined=True on the task."
-            )
+        if not joined:
+            _check_spacing(model, prompt, text, pair.where)
         ids = whole[len(before) :]
         if whole[: len(before)] != before:  # it merges with the prompt's last token
             ids = tokenizer(text, add_special_tokens=False)["input_ids"]

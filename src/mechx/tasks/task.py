@@ -30,7 +30,7 @@ class Task:
     """Pairs, each a dict with `clean`, `corrupt` and, for most metrics, `answer` and `wrong`.
 
     An answer is the text that follows the prompt, with its leading space, or a list of such texts.
-    `joined=True` allows answers that continue the prompt's last word.
+    `joined=True` takes all spacing as written, such as an answer that continues the prompt's last word.
     """
 
     def __init__(
@@ -49,6 +49,11 @@ class Task:
         from mechx.tables import read_table
 
         pairs = [_pair(row.cells, row.where) for row in read_table(path, REQUIRED, OPTIONAL)]
+        for pair in pairs:
+            if not joined and (" ",) in (pair.answer, pair.wrong):
+                raise MechxError(
+                    f"{pair.where}: an answer is just a space. Empty the cell; or, if you mean it, pass joined=True."
+                )
         return cls(pairs, name=Path(path).stem, joined=joined)
 
     @classmethod

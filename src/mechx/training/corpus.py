@@ -18,8 +18,8 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 # The fields that a record needs, then those that it may have. The first form that fits is used.
 FORMS: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
     (("messages",), ()),
-    (("prompt", "answer"), ("foil",)),
-    (("prompt", "completion"), ("foil",)),
+    (("prompt", "answer"), ("foil", "joined")),
+    (("prompt", "completion"), ("foil", "joined")),
     (("text",), ("label", "foil")),
     (("input_ids",), ("attention_mask", "labels", "label")),
 ]
@@ -96,6 +96,7 @@ def _checked(record: Record, where: str) -> Record:
         "answer" if field == "completion" else field: value.tolist() if hasattr(value, "tolist") else value
         for field, value in record.items()
     }
+    joined = str(record.pop("joined", "")).strip().casefold() in ("true", "yes", "1", "1.0")
     for field, value in record.items():
         if field == "messages" or (field == "prompt" and isinstance(value, list)):
             kind, valid = "a list of turns with role and content", _is_chat(value)
@@ -112,7 +113,7 @@ def _checked(record: Record, where: str) -> Record:
         (text_of(record) or "").encode()
     except UnicodeEncodeError as error:
         raise MechxError(f"{where} is not valid Unicode at character {error.start}.") from error
-    return record
+    return record | {"joined": True} if joined else record
 
 
 def _is_list_of(value: object, kind: type) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mechx.core.heads import class_number
 from mechx.core.model import Model
+from mechx.core.text import check_leading_space, token_names
 from mechx.errors import MechxError, check_count
 from mechx.training.corpus import Document, Record, text_of
 
@@ -45,6 +46,7 @@ def chunk_limit(model: Model, chunk_tokens: int | None) -> int:
 def examples_of(model: Model, documents: Iterable[Document], limit: int) -> Iterator[Example]:
     """Each document, or its chunks of at most `limit` tokens. A prompt and its answer are never parted."""
     for document in documents:
+        check_spacing(model, document)
         example = encode(model, document)
         is_text = "text" in document.record or ("input_ids" in document.record and model.kind == "causal")
         if len(example.ids) > limit and is_text:
@@ -52,6 +54,13 @@ def examples_of(model: Model, documents: Iterable[Document], limit: int) -> Iter
         else:
             check_fits(model, example)
             yield example
+
+
+def check_spacing(model: Model, document: Document) -> None:
+    record = document.record
+    if model.kind == "causal" and isinstance(record.get("prompt"), str) and not record.get("joined"):
+        way_out = "give this example the field joined, set to true"
+        check_leading_space(model, record["prompt"], record["answer"], document.source, way_out)
 
 
 def check_fits(model: Model, example: Example) -> None:
@@ -105,7 +114,7 @@ def label_of(model: Model, record: Record) -> str:
 
 
 def token_texts(model: Model, example: Example) -> list[str]:
-    """One piece of the text for each token. A character of several tokens goes to the first of them."""
+    """One piece of the text for each token."""
     record = example.document.record
     if model.kind == "seq2seq":  # a decoder position is shown as the token that it predicts
         prompt = _pieces(model, example.ids, record.get("prompt"))
@@ -117,11 +126,10 @@ def token_texts(model: Model, example: Example) -> list[str]:
 
 
 def _pieces(model: Model, ids: np.ndarray, text: str | None, specials: bool = True) -> list[str]:
-    if text is None:
-        text, specials = model.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False), False
-    again, ends = _tokenise(model, text, specials)
-    if again != ids.tolist():
-        return model.tokens(ids.tolist())
+    """Pieces of the text as it was written, if it is known: decoding may lose its case and spacing."""
+    again, ends = ([], []) if text is None else _tokenise(model, text, specials)
+    if text is None or again != ids.tolist():
+        return token_names(model, ids.tolist())
     cuts = np.maximum.accumulate([0, *ends])
     cuts[1:][cuts[1:] == cuts[-1]] = len(text)
     return [text[start:end] for start, end in pairwise(cuts)]

@@ -10,7 +10,7 @@ from mechx.core.heads import class_label
 from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, unknown
 from mechx.training.corpus import FIELDS, Document, Record, as_record
-from mechx.training.examples import Example, check_fits, encode, label_of
+from mechx.training.examples import Example, check_fits, check_spacing, encode, label_of
 from mechx.training.gradients import Engine
 from mechx.training.losses import check_has_loss, forward
 from mechx.training.matrices import Gradient, combine
@@ -80,9 +80,8 @@ def _query(model: Model, record: Record, where: str) -> Query:
         record = {**record, "label": _predicted(model, Document(record, where))}
     versions = [record, {**record, role: record["foil"]}] if "foil" in record else [record]
     examples = [encode(model, Document(version, where)) for version in versions]
-    for version, example in zip(versions, examples, strict=True):
-        if model.kind == "causal" and isinstance(version.get("prompt"), str):
-            _check_spacing(version["prompt"], version["answer"], where)
+    for example in examples:
+        check_spacing(model, example.document)
         check_fits(model, example)
         if not example.has_loss:
             raise MechxError(
@@ -101,14 +100,3 @@ def _predicted(model: Model, document: Document) -> str | int:
     model.check_length(len(example.ids), document.source)
     with model.session():
         return class_label(model.hf, int(forward(model, [example]).logits.argmax()))
-
-
-def _check_spacing(prompt: str, answer: str, where: str) -> None:
-    def is_spaced_letter(character: str) -> bool:
-        return character.lower() != character.upper()
-
-    if is_spaced_letter(prompt[-1:]) and is_spaced_letter(answer[:1]):
-        raise MechxError(
-            f"{where}: {answer!r} would be joined to {prompt[-20:]!r} with no space. Did you mean "
-            f"{' ' + answer!r}? To score the rest of a word, put the whole word in the answer."
-        )

@@ -12,13 +12,13 @@ import numpy as np
 
 from mechx import files
 from mechx.core.scores import Scores
+from mechx.core.text import UNSPACED
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
 from mechx.training import folders
 from mechx.training.corpus import Columns, Corpus, Document, Record, read_corpus, text_of
 
 KIND, FORMAT_VERSION = "text-index", 1
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+"  # in scripts without spaces, each character
 WRITER_BYTES = 128_000_000
 

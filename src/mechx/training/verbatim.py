@@ -10,15 +10,15 @@ import numpy as np
 import regex
 
 from mechx.core.scores import Scores
+from mechx.core.text import LETTER
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
 from mechx.training.corpus import Columns, Corpus, Document, as_record, read_corpus, text_of
 from mechx.training.infinigram import Connection, InfiniGram
-from mechx.training.search import UNSPACED, WORD, TextIndex, temporary_index
+from mechx.training.search import WORD, TextIndex, temporary_index
 
 CONTEXT_CHARACTERS = 200
 MOST_COUNTED = 1000  # documents of a local corpus, for each span
-LETTER = rf"[^\W{UNSPACED}]"
 
 
 def verbatim(
@@ -135,8 +135,8 @@ class _Local:
         self, span: str, ranked_by: str | None = None
     ) -> Iterator[tuple[Document, regex.Match[str]]]:
         """Exact matches of whole words, except that any run of white space equals any other."""
-        before = f"(?<!{LETTER})" if regex.match(LETTER, span[0]) else ""
-        after = f"(?!{LETTER})" if regex.match(LETTER, span[-1]) else ""
+        before = f"(?<!{LETTER.pattern})" if LETTER.match(span[0]) else ""
+        after = f"(?!{LETTER.pattern})" if LETTER.match(span[-1]) else ""
         pattern = regex.compile(before + r"\s+".join(map(regex.escape, regex.split(r"\s+", span))) + after)
         for document in self.index.with_phrase(span, ranked_by):
             if match := pattern.search(text_of(document.record) or ""):
