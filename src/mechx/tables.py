@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,14 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from mechx.errors import MechxError, unknown
-from mechx.files import PathLike
+from mechx.files import PathLike, reading
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SEPARATORS = (", ", "; ", ",", "\t", ";", "|")
 HEAD_ROWS = 50  # the header must be among these
 SYNONYMS = {"corrupt": "corrupted", "answer": "correct", "wrong": "incorrect", "text": "sentence"}
 
+NAME = re.compile(r"\s*([^\W\d][\w.-]*( [^\W\d][\w.-]*){0,2})?\s*")  # what a header's cell looks like
+
 Line = tuple[int, list[str]]
+
+
+class MissingColumn(MechxError):
+    """The table may still hold other columns that its reader can use."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class _Columns:
         for column in self.required:
             if column not in places:
                 found = ", ".join(repr(str(name)[:40]) for name in header[:12])
-                raise MechxError(
+                raise MissingColumn(
                     f"{where}: no column {column!r}; found {found}. Needed: {', '.join(self.required)}."
                 )
         return places
@@ -76,17 +83,33 @@ def stream_table(path: PathLike, required: Sequence[str], optional: Sequence[str
         raise MechxError(f"{file} is a workbook. Save the sheet as CSV UTF-8.")
     if suffix not in (*SUFFIXES, ".txt"):
         raise unknown(f"kind of table in {file}:", suffix, SUFFIXES)
-    try:
+    with reading(file):
         if suffix == ".parquet":
             yield from _parquet_rows(file, columns)
         elif "json" in suffix:
             yield from _json_rows(file, columns)
         else:
             yield from _delimited_rows(file, columns)
-    except OSError as error:
-        raise MechxError(f"Cannot read {file}: {error.strerror or error}.") from error
-    except UnicodeDecodeError as error:
-        raise MechxError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def frame_rows(frame: Any, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
+    """The rows of a pandas DataFrame, as if from a file."""
+    columns = _Columns(required, optional)
+    places = columns.need(list(frame.columns), "The DataFrame")
+    for name, *values in frame.astype(object).where(frame.notna(), None).itertuples(name=None):
+        if not _is_empty(values):
+            yield columns.row(f"Row {name}", values, places)
+
+
+def names_files(items: object) -> bool:
+    """Whether the strings in a list are all paths, which must not be taken for texts."""
+
+    def is_path(text: str) -> bool:
+        misspelt = text.lower().endswith(SUFFIXES) and len(text.split()) == 1
+        return misspelt or os.path.exists(text)  # noqa: PTH110 (Path.exists raises on a long text)
+
+    texts = [item for item in items if isinstance(item, str)] if isinstance(items, list | tuple | set) else []
+    return bool(texts) and all(map(is_path, texts))
 
 
 def _canonical(name: object) -> str:
@@ -101,8 +124,8 @@ def _parquet_rows(file: Path, columns: _Columns) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
-    try:
-        with file.open("rb") as handle:
+    with file.open("rb") as handle:
+        try:
             table = pyarrow.parquet.ParquetFile(handle)
             header = table.schema_arrow.names
             names = {column: header[place] for column, place in columns.need(header, file.name).items()}
@@ -112,15 +135,18 @@ def _parquet_rows(file: Path, columns: _Columns) -> Iterator[Row]:
                 values = [record[name] for name in names.values()]
                 if not _is_empty(values):
                     yield columns.row(f"{file.name}, row {number}", values, places)
-    except pyarrow.ArrowException as error:
-        raise MechxError(f"{file} is damaged or not Parquet: {error}") from error
+        except (pyarrow.ArrowException, OSError) as error:
+            raise MechxError(f"{file} is damaged or not Parquet: {error}") from error
 
 
 def _json_rows(file: Path, columns: _Columns) -> Iterator[Row]:
     keys, places = None, {}
     for where, record in _json_records(file, columns):
+        if isinstance(record, str) and list(columns.required) == ["text"]:
+            record = {"text": record}
         if not isinstance(record, dict):
-            raise MechxError(f"{where}: expected an object with the keys {', '.join(columns.required)}.")
+            kind = MissingColumn if isinstance(record, str) else MechxError
+            raise kind(f"{where}: expected an object with the keys {', '.join(columns.required)}.")
         if not _is_empty(record.values()):
             if keys != list(record):
                 keys = list(record)
@@ -132,7 +158,7 @@ def _json_records(file: Path, columns: _Columns) -> Iterator[tuple[str, Any]]:
     with file.open(encoding="utf-8-sig") as handle:
         first, second = [*islice(filter(str.strip, handle), 2), "", ""][:2]
         handle.seek(0)
-        if not first or (second and first.lstrip().startswith("{") and first.rstrip().endswith("}")):
+        if not first or (second and first.lstrip()[0] + first.rstrip()[-1] in ("{}", '""')):
             for number, line in enumerate(handle, 1):
                 if line.strip():
                     yield f"{file.name}, line {number}", _parse_json(line, file, number)
@@ -230,9 +256,8 @@ def _layout(file: Path, columns: _Columns) -> tuple[str, int, list[str]]:
     candidates = []
     for separator, head in heads.items():
         for index, (number, cells) in enumerate(head):
-            names = {_canonical(cell) for cell in cells}
-            hits = sum(bool({_canonical(c), SYNONYMS.get(c)} & names) for c in columns.required)
-            if hits:
+            hits = _hits(cells, columns.required)
+            if hits and (hits + _hits(cells, columns.optional) > 1 or not _is_data(head, index, columns)):
                 fits = all(len(later) == len(cells) for _, later in head[index + 1 :])
                 fitness = (hits, len(cells) > 1, len(cells) > 1 and fits, -number)
                 spaced = len(separator) > 1 and len(cells) > 1 and fits
@@ -248,6 +273,29 @@ def _layout(file: Path, columns: _Columns) -> tuple[str, int, list[str]]:
     if not heads[separator]:
         raise MechxError(f"{file} is empty. It needs a header with {', '.join(columns.required)}.")
     return separator, *heads[separator][0]
+
+
+def _hits(cells: list[str], wanted: Sequence[str]) -> int:
+    names = {_canonical(cell) for cell in cells}
+    return sum(bool({_canonical(column), SYNONYMS.get(column)} & names) for column in wanted)
+
+
+def _is_data(head: list[Line], index: int, columns: _Columns) -> bool:
+    """Whether a row that names one column is data, as `1,text,…` is under `id,type,body`."""
+
+    def is_names(cells: list[str]) -> bool:
+        return all(map(NAME.fullmatch, cells))
+
+    cells = head[index][1]
+    width = max(place for place, cell in enumerate(cells, 1) if cell.strip())
+    if width == 1:
+        return False
+    above = [row for _, row in head[:index] if len(row) >= width and all(map(str.strip, row[1:width]))]
+    if is_names(cells):
+        return any(map(is_names, above))
+    place = next(place for place, cell in enumerate(cells) if _hits([cell], columns.required))
+    below = (row for _, row in head[index + 1 :] if row != cells)
+    return bool(above) or any(row[place : place + 1] == [cells[place]] for row in below)
 
 
 def _label_and_text(rows: list[list[str]]) -> list[str] | None:

@@ -129,3 +129,16 @@ def test_streaming_holds_a_few_rows_at_a_time(tmp_path, name, line):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count >= 5000 and peak < 1_500_000
+
+
+@pytest.mark.parametrize(
+    "text", ["id,type,body\n1,text,a b\n", "body,type\nhello,text\n", "1,text,a b\n2,text,c d\n"]
+)
+def test_a_row_of_data_is_not_the_header(tmp_path, text):
+    with pytest.raises(MechxError, match="line 1: no column 'text'"):
+        read(tmp_path, "t.csv", text, ["text"], ["label"])
+
+
+@pytest.mark.parametrize("title", ["Reviews", "Reviews,", "Exported,2024-01-02", "Reviews, May 2024"])
+def test_a_title_is_not_the_header(tmp_path, title):
+    assert read(tmp_path, "t.csv", f"{title}\nid,text\n1,a b\n", ["text"])[0].cells == {"text": "a b"}

@@ -146,3 +146,26 @@ def test_an_answer_that_runs_on_must_say_so(model, tmp_path):
     scores = mechx.influence(model, {"prompt": "To", "answer": "m", "joined": True}, path, method="dot")
     assert scores.labels == ["When Mary", "When Tom"]
     mechx.check_influence(model, scores, examples=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.csv", "text,label\na b,messages\nc d,input_ids\n"),
+        ("c.json", '["a b", "c d"]'),
+        ("c.jsonl", '"a b"\n"c d"\n'),
+    ],
+)
+def test_plain_texts_in_a_table(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [record["text"] for record in records(tmp_path / name)] == ["a b", "c d"]
+
+
+def test_file_names_are_not_texts(tmp_path):
+    paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for path in paths:
+        path.write_text("a b")
+    assert records(paths) == [{"text": "a b"}] * 2
+    assert len(records([str(paths[0]), "a text"])) == 2
+    with pytest.raises(MechxError, match="list of file names"):
+        records(list(map(str, paths)))

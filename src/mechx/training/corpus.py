@@ -138,6 +138,11 @@ def _documents(corpus: Any, columns: Mapping[str, str]) -> Iterator[Document]:
             f"A corpus is a file, a folder, a list or a Dataset; got {type(corpus).__name__}. "
             "Of a DatasetDict, pass one split."
         )
+    if tables.names_files(corpus):
+        raise MechxError(
+            "The corpus is a list of file names, and a string in a list is a text. Pass their folder, or a list "
+            "of pathlib.Path. To score the names themselves, write each as {'text': name}."
+        )
     for number, item in enumerate(corpus):
         if isinstance(item, Document):
             yield item
@@ -183,22 +188,21 @@ def _from_lines(file: Path) -> Iterator[Document]:
 
 def _from_table(file: Path, folder: str, columns: Mapping[str, str]) -> Iterator[Document]:
     problems = {}
-    for needed, optional in _forms(columns):
+    forms = _forms(columns)
+    if file.suffix.lower() in (".csv", ".tsv"):  # their cells hold no lists
+        forms = [form for form in forms if form[0] not in (("messages",), ("input_ids",))] or forms
+    for needed, optional in forms:
         names = ([columns.get(field, field) for field in fields] for fields in (needed, optional))
         rows = tables.stream_table(file, *names)
         try:
             first = [next(rows)]
         except StopIteration:
             return
-        except MechxError as problem:
+        except tables.MissingColumn as problem:
             problems[needed] = problem
             continue
         for row in chain(first, rows):
             yield Document(as_record(row.cells, folder + row.where, columns), folder + row.where, -1)
         return
-    # A form whose columns were there has the real fault.
-    faults = [problem for problem in problems.values() if "no column" not in str(problem)]
-    if faults:
-        raise faults[0]
     missing = problems.get(("text",)) or next(iter(problems.values()))
     raise MechxError(f"{missing} Name your columns with, for example, columns={{'text': 'body'}}.")
