@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas
 import plain
 import pytest
 from scipy.stats import spearmanr
@@ -178,3 +179,24 @@ def test_a_chat_models_own_words_are_removed_and_measured():
     falls = [value([]) - value(result.removed[kind]) for kind in ("own", "shap")]
     assert result.values[:2] == pytest.approx(falls, abs=1e-3)
     assert "Paris" not in result.answers["shap"]
+
+
+def test_a_data_frame_is_read_by_its_columns():
+    model, table = (
+        tiny_model("bert-classifier"),
+        {"Text": ["not bad", None, "a school"], "label": [1, None, 0]},
+    )
+    found = mechx.explain_all(model, pandas.DataFrame(table), method="occlusion", use_labels=True)
+    assert [(s.text, s.target) for s in found] == [("not bad", "LABEL_1"), ("a school", "LABEL_0")]
+    for data, message in [
+        (table, "got dict"),
+        (pandas.DataFrame({"a": ["b"]}), "no column"),
+        (["a.csv"], "file names"),
+    ]:
+        with pytest.raises(mechx.MechxError, match=message):
+            mechx.explain_all(model, data)
+
+
+def test_a_curve_names_the_model_that_it_ran_on():
+    scores, other = mechx.occlusion(tiny_model(), "When Mary", target=" went"), tiny_model("llama")
+    assert mechx.deletion_curve(other, scores).model == other.name != scores.model

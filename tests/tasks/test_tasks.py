@@ -175,6 +175,7 @@ def test_templates():
         ({"clean": "{p.__class__}"}, "Unknown word list"),
         ({"clean": "{p1[age]}"}, "does not fit"),
         ({"clean": "{p1"}, "malformed"),
+        ({"clean": "{p1[name]:>9}"}, "takes no format"),
     ]:
         with pytest.raises(mechx.MechxError, match=message):
             mechx.Task.from_template(model, **{**template, "words": {"p": people}, "n": 2, **change})

@@ -45,6 +45,10 @@ class Case:
     def model(self) -> Any:
         return self.runner.model
 
+    @property
+    def model_name(self) -> str:
+        return self.model.name if isinstance(self.model, Model) else files.plain(self.model)
+
     def values(self, masks: np.ndarray) -> Steps[np.ndarray]:
         """[mask, column]: the value with only each mask's units present. Repeats are run once."""
         distinct, inverse = np.unique(masks, axis=0, return_inverse=True)
@@ -82,7 +86,7 @@ class Case:
             values[:, column],
             prompt.labels,
             method="",
-            model=self.model.name if isinstance(self.model, Model) else files.plain(self.model),
+            model=self.model_name,
             axes=[self._columns()] if self.by_token else [],
             errors=None if errors is None else errors[:, column],
             view="text",

@@ -95,7 +95,7 @@ def _curve(
         np.vstack([ranked, chance.mean(axis=0)]).T,
         [f"{share:.4g}" for share in x],
         method="",
-        model=scores.model,
+        model=case.model_name,
         axes=[[*names, "random"]],
         cell="{} {}",
         errors=np.vstack([0 * ranked, chance.std(axis=0, ddof=1) / np.sqrt(orders)]).T,

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from mechx.features.shapley import shap
 from mechx.features.steps import Steps, T, about, steps_of, together
 from mechx.files import PathLike
 from mechx.progress import progress_bar
-from mechx.tables import read_table
+from mechx.tables import Row, frame_rows, names_files, read_table
 
 Method = Literal[
     "occlusion", "shap", "lime", "multilevel", "saliency", "gradient_x_input", "integrated_gradients",
@@ -45,19 +45,31 @@ class Example(NamedTuple):
     label: Any = None
 
 
-def read_examples(data: PathLike | Sequence[Text], labelled: bool = False) -> list[Example]:
-    if isinstance(data, str | os.PathLike):
-        rows = read_table(data, ["text", "label"]) if labelled else read_table(data, ["text"], ["label"])
-        texts = [row.cells["text"] for row in rows]
-        return [
-            Example(row.where, text if isinstance(text, list) else str(text), row.cells.get("label"))
-            for row, text in zip(rows, texts, strict=True)
-        ]
-    if labelled:
-        raise MechxError("Labels come from a file with the columns text and label; got a list of texts.")
-    if not (examples := [Example(f"Text {number}", text) for number, text in enumerate(data)]):
+def read_examples(data: PathLike | Iterable[Text], labelled: bool = False) -> list[Example]:
+    if isinstance(data, str | os.PathLike) or hasattr(data, "itertuples"):
+        read: Callable[..., Iterable[Row]] = read_table if isinstance(data, str | os.PathLike) else frame_rows
+        rows = read(data, ["text", "label"]) if labelled else read(data, ["text"], ["label"])
+        examples = [Example(row.where, _text(row.cells["text"]), row.cells.get("label")) for row in rows]
+    elif isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise MechxError(f"Give a list of texts, a file or a DataFrame; got {type(data).__name__}.")
+    elif names_files(data):
+        raise MechxError(
+            "These are file names, and a string in a list is a text. Pass one file, not in a list."
+        )
+    elif labelled:
+        raise MechxError(
+            "Labels come from a file or DataFrame with the columns text and label; got a list of texts."
+        )
+    else:
+        examples = [Example(f"Text {number}", text) for number, text in enumerate(data)]
+    if not examples:
         raise MechxError("There are no texts to explain.")
     return examples
+
+
+def _text(cell: Any) -> Text:
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return cell if isinstance(cell, list) else str(cell)
 
 
 def for_each(
@@ -91,7 +103,7 @@ def explain_all(
     progress: bool = True,
     **options: Any,
 ) -> list[Scores]:
-    """What `method` gives for each text of a list, or of a file's `text` column.
+    """What `method` gives for each text of a list, or of the `text` column of a file or DataFrame.
 
     With `use_labels`, each row's `label` is its target. Other options go to the method.
     """

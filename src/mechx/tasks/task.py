@@ -175,11 +175,16 @@ def _alternatives(cell: Any, what: str) -> tuple[str, ...]:
 def _slots(templates: Iterable[str], words: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
     """The slots that draw from each word list."""
     try:
-        fields = {name for text in templates for _, name, _, _ in Formatter().parse(text) if name is not None}
+        fields = [field[1:] for text in templates for field in Formatter().parse(text)]
     except ValueError as error:
         raise MechxError(f"A template is malformed: {error}. Write a plain brace twice.") from error
     slots: dict[str, list[str]] = {}
-    for slot in sorted({name.partition("[")[0] for name in fields}):
+    for name, spec, conversion in fields:
+        if spec or conversion:
+            raise MechxError(
+                f"A template takes no format. Write {{{name}}}, and format the entries of words."
+            )
+    for slot in sorted({name.partition("[")[0] for name, _, _ in fields if name is not None}):
         key = slot if slot in words else slot.rstrip("0123456789")
         if key not in words:
             raise unknown("word list", slot, list(words))
@@ -192,7 +197,7 @@ def _slots(templates: Iterable[str], words: Mapping[str, Sequence[Any]]) -> dict
 
 
 def _fill(template: str, filled: Mapping[str, Any]) -> str:
-    """Like `str.format`, but with no access to attributes."""
+    """Like `str.format`, but with no formats and no access to attributes."""
     pieces = []
     for literal, name, _, _ in Formatter().parse(template):
         slot, _, key = (name or "").removesuffix("]").partition("[")
