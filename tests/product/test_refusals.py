@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from tiny import tiny_hf, tiny_task, tokenizer
+from tiny import tiny_hf, tiny_model, tiny_task, tokenizer
 from tokenizers.processors import TemplateProcessing
 
 import mechx

@@ -140,7 +140,7 @@ def test_chunks_and_tokens_rebuild_any_text(model, name, pieces, limit):
 def test_an_answer_that_runs_on_must_say_so(model, tmp_path):
     path = tmp_path / "c.csv"
     path.write_text("prompt, answer\nThe capital of France is, Paris\n")
-    with pytest.raises(MechxError, match="line 2.*Write ' Paris', in double quotes"):
+    with pytest.raises(MechxError, match=r"line 2.*Write ' Paris', in double quotes"):
         mechx.influence(model, TEXTS[0], path, method="dot")
     path.write_text("prompt,answer,joined\nWhen Ma,ry,TRUE\nWhen, Tom,\n")
     scores = mechx.influence(model, {"prompt": "To", "answer": "m", "joined": True}, path, method="dot")

@@ -37,7 +37,7 @@ def check_adapters(wrapper: Any) -> None:
     name = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else type(config).__name__
     if getattr(config, "is_prompt_learning", False) or name in ("aLoRA", "XLoraConfig"):
         raise MechxError(
-            f"PEFT's {name.removesuffix('Config')} is not supported: it acts outside the model that it wraps. "
+            f"PEFT's {name.removesuffix('Config')} is not supported: it acts outside the wrapped model. "
             "Adapters inside the model, such as LoRA, work. For the model without it, pass .get_base_model()."
         )
 
@@ -78,7 +78,7 @@ def load_model(
                 else ""
             )
             raise MechxError(
-                f"The checkpoint {str(name)!r} lacks {len(missing)} of the model's {len(used)} weights, such as "
+                f"The checkpoint {str(name)!r} lacks {len(missing)} of {len(used)} weights, such as "
                 f"{missing[0]}, which would be random.{others} Save it again with save_pretrained, from the "
                 "unwrapped model; or load it yourself and pass the model."
             )
@@ -87,7 +87,7 @@ def load_model(
         return hf if device == "auto" else hf.to(device)
     except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
         raise MechxError(
-            f"Cannot load the model {str(name)!r}: its weights file is damaged, cut short or a git LFS pointer. "
+            f"Cannot load the model {str(name)!r}: its weights file is damaged or a git LFS pointer. "
             f"Download it again, or run git lfs pull. ({error})"
         ) from error
     except (OSError, ValueError, RuntimeError, ImportError, AssertionError) as error:

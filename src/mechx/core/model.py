@@ -166,8 +166,8 @@ class Model:
         last = self.encode("a")[-1:]
         if last != self.tokenizer("a", add_special_tokens=False)["input_ids"][-1:]:
             raise MechxError(
-                f"The tokenizer ends every text with {self.tokens(last)[0]!r}, so the answer would come after "
-                "the end. Load it with add_eos_token=False, and pass it: Model(model, tokenizer)."
+                f"The tokenizer ends every text with {self.tokens(last)[0]!r}, so the answer would come "
+                "after the end. Load it with add_eos_token=False, and pass it: Model(model, tokenizer)."
             )
 
     def token_budget(self, gradients: bool = False, extra_bytes: int = 0) -> int:

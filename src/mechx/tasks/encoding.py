@@ -80,7 +80,7 @@ def _check_spacing(model: Model, prompt: str, answer: str, where: str) -> None:
     gap = prompt.removeprefix(before) + answer.removesuffix(answer.lstrip(BLANKS))
     if word and (answer[-1] in BLANKS or not (gap in ("", " ", "\t") or before.endswith("\n"))):
         raise MechxError(
-            f"{where}: {answer!r} after {prompt[-20:]!r} has a stray space, which would be scored as a token. "
+            f"{where}: {answer!r} after {prompt[-20:]!r} has a stray space, which would count as a token. "
             f"Leave one plain space, at the answer's start; or, if you mean it, {AS_WRITTEN}."
         )
 

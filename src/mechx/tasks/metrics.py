@@ -25,8 +25,8 @@ NEEDS: dict[MetricName, tuple[str, ...]] = {
     "prob_diff": ("answer", "wrong"),
 }
 NO_PROBABILITIES = (
-    "This model has a regression head, which gives no probabilities. Use logit_diff between two of its outputs, "
-    "or a function as the metric, such as lambda logits, pairs: logits[:, 0]."
+    "This model has a regression head, which gives no probabilities. Use logit_diff between two of its "
+    "outputs, or a function as the metric, such as lambda logits, pairs: logits[:, 0]."
 )
 
 

@@ -52,7 +52,7 @@ class Task:
         for pair in pairs:
             if not joined and (" ",) in (pair.answer, pair.wrong):
                 raise MechxError(
-                    f"{pair.where}: an answer is just a space. Empty the cell; or, if you mean it, pass joined=True."
+                    f"{pair.where}: an answer is just a space. Empty the cell, or pass joined=True."
                 )
         return cls(pairs, name=Path(path).stem, joined=joined)
 

@@ -140,8 +140,8 @@ def _documents(corpus: Any, columns: Mapping[str, str]) -> Iterator[Document]:
         )
     if tables.names_files(corpus):
         raise MechxError(
-            "The corpus is a list of file names, and a string in a list is a text. Pass their folder, or a list "
-            "of pathlib.Path. To score the names themselves, write each as {'text': name}."
+            "The corpus is a list of file names, and a string in a list is a text. Pass their folder, or "
+            "a list of pathlib.Path. To score the names themselves, write each as {'text': name}."
         )
     for number, item in enumerate(corpus):
         if isinstance(item, Document):
