@@ -272,7 +272,10 @@ def _layout(file: Path, columns: _Columns) -> tuple[str, int, list[str]]:
     separator = max(heads, key=lambda s: (len(heads[s][0][1]) if heads[s] else 0, s == usual))
     if not heads[separator]:
         raise MechxError(f"{file} is empty. It needs a header with {', '.join(columns.required)}.")
-    return separator, *heads[separator][0]
+    number, cells = heads[separator][0]
+    if _hits(cells, columns.required):
+        raise MissingColumn(f"{file.name}, line {number} looks like data. Put a header above it.")
+    return separator, number, cells
 
 
 def _hits(cells: list[str], wanted: Sequence[str]) -> int:

@@ -135,7 +135,7 @@ def test_streaming_holds_a_few_rows_at_a_time(tmp_path, name, line):
     "text", ["id,type,body\n1,text,a b\n", "body,type\nhello,text\n", "1,text,a b\n2,text,c d\n"]
 )
 def test_a_row_of_data_is_not_the_header(tmp_path, text):
-    with pytest.raises(MechxError, match="line 1: no column 'text'"):
+    with pytest.raises(MechxError, match=r"line 1(: no column 'text'| looks like data)"):
         read(tmp_path, "t.csv", text, ["text"], ["label"])
 
 
