@@ -213,6 +213,8 @@ def _delimited_rows(file: Path, columns: _Columns) -> Iterator[Row]:
                 f"{where} has {len(cells)} cells and the header has {width}. "
                 f"Fill every column, and put text that holds {separator!r} in double quotes."
             )
+        if len(separator) > 1 and any(f'{separator[0]}"' in c[:-1] and c.count('"') % 2 for c in cells):
+            raise MechxError(f"{where}: put {separator!r} before a quoted cell, as between the other cells.")
         yield columns.row(where, cells + [""] * (width - len(cells)), places)
 
 

@@ -87,6 +87,7 @@ def test_labels_and_texts_need_no_header(tmp_path, text):
         ("t.csv", "clean,corrupt,answer,Answer\na,b,c,d\n", "two columns are named 'answer'"),
         ("t.csv", BODY, "no column 'clean'"),
         ("t.csv", HEADER, "has no rows"),
+        ("t.csv", 'clean, corrupt, answer\na,"b, c", d\n', "line 2: put ', ' before a quoted cell"),
         ("t.csv", "", "is empty"),
         ("t.jsonl", json.dumps(PAIRS[0]) + '\n{"clean": "a"}', "line 2: no column 'corrupt'"),
         ("t.jsonl", json.dumps(PAIRS[0]) + '\n{"clean": ', "line 2: not valid JSON"),
