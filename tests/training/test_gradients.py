@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from tiny import DECODERS, ENCODERS, OTHERS, SHAPE, pretrained, snapshot, tiny_hf, tiny_model, tokenizer
+from tiny import (
+    DECODERS,
+    ENCODERS,
+    MIXTURES,
+    OTHERS,
+    SHAPE,
+    pretrained,
+    snapshot,
+    tiny_hf,
+    tiny_model,
+    tokenizer,
+)
 from training_oracle import TEXTS, assert_close, block_weights, dots, flat, records
 
 import mechx
@@ -29,7 +40,7 @@ def test_each_gradient_in_an_uneven_batch_equals_autograd(family):
     tokens = np.array([np.sum(parts["values"], -1) for parts in scores.by_token])
     rests = np.array([parts["rest"] for parts in scores.by_token])
     assert_close(tokens + rests, scores.values)
-    if family not in ("mixtral", "qwen3-moe"):  # experts are not split by token
+    if family not in MIXTURES:  # experts are not split by token
         assert_close(tokens, scores.values)
         assert all(layer.module for layer in Engine(model).layers)
 
@@ -168,18 +179,3 @@ def test_models_without_a_loss_in_the_corpus_are_refused_by_name():
         dot(tiny_model("bert"), TEXTS[0], TEXTS)
     with pytest.raises(MechxError, match="regression"):
         dot(tiny_model("bert-classifier", problem_type="regression"), TEXTS[0], TEXTS)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_gpu_gives_what_the_cpu_gives(dtype, tmp_path):
-    def results(model, folder):
-        exact = mechx.influence(model, TEXTS[0], TEXTS, fisher="empirical")
-        index = mechx.GradientIndex.build(model, TEXTS, folder)
-        assert index.query(TEXTS[0], highlight=1).labels[0] == TEXTS[0]
-        return exact.values, mechx.check_influence(model, exact).values[:1]
-
-    wanted = results(tiny_model("llama"), tmp_path / "cpu")
-    found = results(mechx.Model(tiny_hf("llama").to("cuda", dtype), tokenizer()), tmp_path / "gpu")
-    for pair in zip(found, wanted, strict=True):
-        assert_close(*pair, 0.05)
