@@ -14,7 +14,6 @@ from devices.methods import NAMES, TASK, TEXT, Calls, chat_tokenizer, plain
 from tiny import tiny_hf, tokenizer
 
 import mechx
-from mechx.features import scalarizers
 
 GPU, OTHER = "cuda:0", "cuda:1"
 # Where the embedding, the first layer, and all after it go
@@ -102,8 +101,6 @@ def test_a_config_loads_onto_the_gpu_and_is_scored_by_judges(tmp_path):
     steps = {kind: {**call, "scalarizer": judge} for kind, judge in judges.items()}
 
     def results(device):
-        scalarizers._encoder(str(tmp_path / "judge"))[0].to(device)
-        scalarizers._classifier(str(tmp_path / "judge")).hf.to(device)
         model = {"name": str(tmp_path / "model"), "device": device}
         found = mechx.run_experiment({"model": model, "steps": steps})
         assert str(found["model"].device) == device
