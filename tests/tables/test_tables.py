@@ -87,6 +87,7 @@ def test_labels_and_texts_need_no_header(tmp_path, text):
         ("t.csv", "clean,corrupt,answer,Answer\na,b,c,d\n", "two columns are named 'answer'"),
         ("t.csv", BODY, "no column 'clean'"),
         ("t.csv", HEADER, "has no rows"),
+        ("t.csv", 'clean, corrupt, answer\na,"b, c", d\n', "line 2: put ', ' before a quoted cell"),
         ("t.csv", "", "is empty"),
         ("t.jsonl", json.dumps(PAIRS[0]) + '\n{"clean": "a"}', "line 2: no column 'corrupt'"),
         ("t.jsonl", json.dumps(PAIRS[0]) + '\n{"clean": ', "line 2: not valid JSON"),
@@ -129,3 +130,16 @@ def test_streaming_holds_a_few_rows_at_a_time(tmp_path, name, line):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count >= 5000 and peak < 1_500_000
+
+
+@pytest.mark.parametrize(
+    "text", ["id,type,body\n1,text,a b\n", "body,type\nhello,text\n", "1,text,a b\n2,text,c d\n"]
+)
+def test_a_row_of_data_is_not_the_header(tmp_path, text):
+    with pytest.raises(MechxError, match=r"line 1(: no column 'text'| looks like data)"):
+        read(tmp_path, "t.csv", text, ["text"], ["label"])
+
+
+@pytest.mark.parametrize("title", ["Reviews", "Reviews,", "Exported,2024-01-02", "Reviews, May 2024"])
+def test_a_title_is_not_the_header(tmp_path, title):
+    assert read(tmp_path, "t.csv", f"{title}\nid,text\n1,a b\n", ["text"])[0].cells == {"text": "a b"}

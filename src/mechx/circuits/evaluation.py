@@ -15,7 +15,8 @@ from mechx.circuits.graph import Graph
 from mechx.circuits.plan import Plan
 from mechx.circuits.scope import check_fits, graph_of
 from mechx.core.batching import check_finite
-from mechx.core.model import Model
+from mechx.core.heads import head_of
+from mechx.core.model import Model, check_model
 from mechx.core.sites import parse_site
 from mechx.errors import MechxError
 from mechx.progress import progress_bar
@@ -85,8 +86,9 @@ def assess(
 
     Give pairs that the search did not see. The metrics default to KL and the logit difference.
     """
+    check_model(model)
     metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
-    metrics = metrics or [name for name in usable_metrics(task) if name in ("kl", "logit_diff")]
+    metrics = metrics or [name for name in usable_metrics(task, head_of(model.hf)) if name in ("kl", "logit_diff")]
     study = Study(model, task, *metrics, batch_size=batch_size)
     if len({metric.name for metric in study.metrics}) < len(metrics):
         raise MechxError("The evidence is kept by each metric's name, and two have the same. Rename one.")

@@ -14,6 +14,9 @@ SearchGranularity = Literal["layer", "head", "qkv", "neuron"]
 
 
 def graph_of(model: "Model", granularity: Granularity = "qkv") -> Graph:
+    from mechx.core.model import check_model  # loading a saved circuit does not need torch
+
+    check_model(model)
     network = model.network()
     network.require_additive("edges")
     return Graph(len(network.blocks), network.heads, network.parallel, granularity)

@@ -1,6 +1,7 @@
 """The user's Hugging Face model, with what mechx needs to know about it."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from mechx.core import batching, lens
+from mechx.core import batching, bridge
 from mechx.core.hooks import borrowed, fast_kernels
-from mechx.core.loading import kind_of, load_model, load_tokenizer
+from mechx.core.loading import check_adapters, kind_of, load_model, load_tokenizer
 from mechx.core.network import Network
 from mechx.core.run import Edit, Run, Texts, run_model
 from mechx.core.verify import Anatomy, examine, signature
@@ -42,14 +43,16 @@ class Model:
             model = load_model(model, device, dtype, hub)
         elif device or dtype:
             raise MechxError("mechx does not move or cast a loaded model. Call .to() on it first.")
-        self.bridge = model if lens.is_bridge(model) else None  # of TransformerLens
+        self.bridge = model if bridge.is_bridge(model) else None  # of TransformerLens
         if self.bridge is not None:
-            model, tokenizer = lens.unbridged(model), tokenizer or lens.own_tokenizer(model, hub)
+            model, tokenizer = bridge.unbridged(model), tokenizer or bridge.own_tokenizer(model, hub)
+        check_adapters(model)
         # A PEFT wrapper puts its adapters inside the model that it wraps.
         self.hf: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         self.kind = kind_of(self.hf)
         self.name = str(self.hf.name_or_path) or type(self.hf).__name__
-        self._tokenizer, self._hub = tokenizer, hub
+        self._tokenizer = os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
+        self._hub = hub
         self._examined = signature(self.hf), examine(self.hf, self.device)
 
     def __repr__(self) -> str:
@@ -58,11 +61,11 @@ class Model:
     def run(
         self,
         texts: Texts,
-        cache: str | Iterable[str] = (),
+        cache: str | Iterable[str] | None = (),
         edits: Mapping[str, Edit] | None = None,
         grad: Callable[[Run], torch.Tensor] | None = None,
     ) -> Run:
-        """Run texts or token ids as one batch.
+        """Run texts, token ids or a tokenizer's output as one batch.
 
         `cache` names the sites to keep. `edits` maps sites to a function of their value, or to a new
         value. `grad` is a function of the run; its gradient at each cached site goes to `run.grads`.
@@ -129,14 +132,16 @@ class Model:
         digest = hashlib.sha256()
         for name, parameter in self.hf.named_parameters():
             digest.update(f"{name}{tuple(parameter.shape)}".encode())
-            if not parameter.is_meta:
-                words = torch.atleast_1d(parameter.detach()).view(WORDS[parameter.itemsize])
-                digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
+            values = _offloaded(self.hf, name) if parameter.is_meta else parameter.detach()
+            words = torch.atleast_1d(values).view(WORDS[values.itemsize])
+            digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for a text."""
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        ids = self.tokenizer(text, verbose=False)["input_ids"]
+        self.check_ids(ids, repr(text[:40]))
+        return ids
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
         return [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
@@ -147,6 +152,25 @@ class Model:
         if self.context is not None and length > self.context:
             raise MechxError(
                 f"{what} has {length:,} tokens, and {self.name} reads at most {self.context:,}. Shorten it."
+            )
+
+    def check_ids(self, ids: Iterable[int], what: str) -> None:
+        size = self.hf.get_input_embeddings().weight.shape[0]
+        if wrong := [token for token in ids if not 0 <= token < size]:
+            raise MechxError(
+                f"{what}: {self.name} has no token {wrong[0]}, only token ids from 0 to {size - 1}. Use the "
+                "model's own tokenizer; after adding tokens, call resize_token_embeddings."
+            )
+
+    def check_open_ended(self) -> None:
+        """A causal model's answer must follow the prompt's own last token."""
+        if self.kind != "causal":
+            return
+        last = self.encode("a")[-1:]
+        if last != self.tokenizer("a", add_special_tokens=False)["input_ids"][-1:]:
+            raise MechxError(
+                f"The tokenizer ends every text with {self.tokens(last)[0]!r}, so the answer would come "
+                "after the end. Load it with add_eos_token=False, and pass it: Model(model, tokenizer)."
             )
 
     def token_budget(self, gradients: bool = False, extra_bytes: int = 0) -> int:
@@ -160,3 +184,20 @@ class Model:
         """The setting for calls to `self.hf`: no dropout, no weight gradients, fast kernels."""
         with borrowed(self.hf), fast_kernels(self.hf), torch.set_grad_enabled(gradients):
             yield
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise MechxError(f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model).")
+
+
+def _offloaded(hf: nn.Module, name: str) -> torch.Tensor:
+    from accelerate.utils import align_module_device
+
+    with align_module_device(hf.get_submodule(name.rpartition(".")[0])):
+        return hf.get_parameter(name).detach()
+
+
+def can_pad(model: Model) -> bool:
+    """A classifier on a decoder finds the end of a text by its padding id."""
+    return model.kind != "classifier" or getattr(model.config, "pad_token_id", None) is not None

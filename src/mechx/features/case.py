@@ -13,6 +13,7 @@ import numpy as np
 from mechx import files
 from mechx.core.model import Model
 from mechx.core.scores import Scores
+from mechx.core.text import token_names
 from mechx.errors import MechxError, check_count
 from mechx.features.forward import Query
 from mechx.features.generation import generate
@@ -20,7 +21,7 @@ from mechx.features.prefixes import log_probs
 from mechx.features.prompt import Prompt, Text, Units
 from mechx.features.scalarizers import Scalarizer, check_scalarizer, similarity
 from mechx.features.steps import Request, Runner, Steps
-from mechx.features.targets import Answer, Target, choose_target, find_blanks, name_of, room, token_names
+from mechx.features.targets import Answer, Target, choose_target, find_blanks, name_of, room
 from mechx.progress import progress_bar
 
 Explained = Model | Callable[[Any], str | float]  # a function gets the text, or the messages
@@ -43,6 +44,10 @@ class Case:
     @property
     def model(self) -> Any:
         return self.runner.model
+
+    @property
+    def model_name(self) -> str:
+        return self.model.name if isinstance(self.model, Model) else files.plain(self.model)
 
     def values(self, masks: np.ndarray) -> Steps[np.ndarray]:
         """[mask, column]: the value with only each mask's units present. Repeats are run once."""
@@ -81,7 +86,7 @@ class Case:
             values[:, column],
             prompt.labels,
             method="",
-            model=self.model.name if isinstance(self.model, Model) else files.plain(self.model),
+            model=self.model_name,
             axes=[self._columns()] if self.by_token else [],
             errors=None if errors is None else errors[:, column],
             view="text",
@@ -135,7 +140,8 @@ class TextCase(Case):
         if not self.references:
             return np.array(answers, dtype=float)[:, None]
         pairs = [(answer, reference) for answer in answers for reference in self.references]
-        alike = similarity(self.scalarizer, pairs).reshape(len(answers), -1)
+        device = str(self.model.device) if isinstance(self.model, Model) else None
+        alike = similarity(self.scalarizer, pairs, device).reshape(len(answers), -1)
         return alike[:, :1] - alike[:, 1:].sum(axis=1, keepdims=True)
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -183,6 +189,9 @@ def open_case(
     check_scalarizer(scalarizer)
     if isinstance(model, Model):
         model.check_length(len(prompt.ids), "The text")
+        model.check_ids([*prompt.ids, *prompt.replacement_ids], "The text")
+        if not prompt.templated:
+            model.check_open_ended()
         if scalarizer == "log_prob":
             chosen = yield from choose_target(runner, prompt, target, foil, max_new_tokens)
             return Case(runner, prompt, chosen, by_token)

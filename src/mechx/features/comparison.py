@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from mechx.core.model import Model
+from mechx.core.heads import class_label, class_number
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_count
 from mechx.features.checks import agreement, deletion_curve, insertion_curve, side_by_side
 from mechx.features.datasets import METHODS, Example, Method, for_each, options_of, read_examples
 from mechx.features.prompt import Prompt, Text, Units
 from mechx.features.steps import Runner, Steps, steps_of
-from mechx.features.targets import choose_target, label_number
+from mechx.features.targets import choose_target
 from mechx.files import PathLike
 
 USUAL: tuple[Method, ...] = (
@@ -48,8 +49,7 @@ def compare_methods(
         or "multilevel" in methods
     ):
         raise MechxError(f"Compare two or more different methods, other than multilevel; got {methods!r}.")
-    if not isinstance(model, Model):
-        raise MechxError(f"compare_methods needs a mechx.Model; got {type(model).__name__}.")
+    check_model(model)
     takes = {name: options_of(name) for name in methods}
     check_count("calls_per_unit", calls_per_unit, least=3)
     check_count("max_new_tokens", max_new_tokens)
@@ -58,6 +58,7 @@ def compare_methods(
     def job(example: Example) -> Steps[tuple[np.ndarray, np.ndarray]]:
         prompt = Prompt.divide(model.tokenizer, example.text, units, (), None)
         model.check_length(len(prompt.ids), "The text")
+        model.check_ids(prompt.ids, "The text")
         target, foil, agrees = yield from _settle(model, prompt, example.label, use_labels, max_new_tokens)
         right.extend([] if agrees is None else [agrees])
         budget = max(LEAST_BUDGET, calls_per_unit * len(prompt))
@@ -114,11 +115,11 @@ def compare_methods(
 
 def _settle(
     model: Model, prompt: Prompt, label: Any, use_label: bool, max_new_tokens: int
-) -> Steps[tuple[Any, int | None, bool | None]]:
+) -> Steps[tuple[Any, str | int | None, bool | None]]:
     """The target and foil that every method explains, and whether a classifier gives the label."""
     classifies = model.kind == "classifier"
     if classifies and label is not None:
-        label = label_number(model, label)
+        label = class_number(model.hf, label)
     elif use_label:
         return label, None, None
     own = (yield from choose_target(Runner(model), prompt, None, None, max_new_tokens)).answer
@@ -126,8 +127,8 @@ def _settle(
         return list(own), None, None
     target = label if use_label else own[0]
     return (
-        target,
-        1 - target if model.config.num_labels == 2 else None,
+        class_label(model.hf, target),
+        class_label(model.hf, 1 - target) if model.config.num_labels == 2 else None,
         None if label is None else label == own[0],
     )
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mechx.core.batching import batches, check_finite, pad, wide
+from mechx.core.heads import head_of, output_values
 from mechx.core.hooks import hooked
-from mechx.core.model import Model
+from mechx.core.model import Model, can_pad
 from mechx.core.unembed import narrowed_logits
 from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
@@ -37,10 +38,8 @@ def in_batches(
     runner: Runner, queries: Sequence[Query], title: str, gradients: bool = False, extra_bytes: int = 0
 ) -> Iterator[list[int]]:
     """The numbers of the queries in each batch, counted on a progress bar."""
-    model, size = runner.model, runner.batch_size
+    model, size = runner.model, runner.batch_size if can_pad(runner.model) else 1
     lengths = [query.length for query in queries]
-    if model.kind == "classifier" and getattr(model.config, "pad_token_id", None) is None:
-        size = 1  # it could not tell padding from text
     tokens = model.token_budget(gradients, extra_bytes + logit_bytes(model, queries))
     with progress_bar(title, sum(lengths), runner.progress) as advance:
         for batch in batches(lengths, tokens, size):
@@ -74,12 +73,7 @@ def read(
 ) -> Tensor:
     """The log-probability of each pick at its place."""
     distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    logits = logits_at(model, inputs, list(distinct), tail)
-    problem = getattr(model.config, "problem_type", None) if model.kind == "classifier" else None
-    if problem == "multi_label_classification":
-        logits = torch.nn.functional.logsigmoid(logits)
-    elif problem != "regression" and logits.shape[1] > 1:
-        logits = logits.log_softmax(dim=-1)
+    logits = output_values(head_of(model.hf), logits_at(model, inputs, list(distinct), tail))
     return logits[[distinct[place] for place in places], picks]
 
 

@@ -34,7 +34,7 @@ def _trace(model: Model) -> list[str]:
     linear.pop(model.hf.get_output_embeddings(), None)
     elsewhere, spread = torch.arange(len(TRIAL)) != read, dict[str, bool]()
 
-    def watch(module: nn.Module, _: Any, output: Tensor) -> None:
+    def watch(module: nn.Module, _: Any, output: Tensor) -> Tensor:
         def note(gradient: Tensor) -> None:
             spread[linear[module]] = bool(
                 spread.get(linear[module]) or gradient[0, elsewhere].any() or not gradient.any()
@@ -44,6 +44,7 @@ def _trace(model: Model) -> list[str]:
             output.requires_grad_().register_hook(note)
         else:
             spread[linear[module]] = True
+        return output.clone()  # the model may change it in place, which a leaf forbids
 
     with hooked(after=dict.fromkeys(linear, watch)):
         logits = model.hf(input_ids=torch.tensor([TRIAL], device=model.device)).logits[0]

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from mechx.core.batching import wide
 from mechx.core.layout import Layout
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.network import Network, Trace
 from mechx.core.norms import Norm
 from mechx.core.scores import Scores
 from mechx.core.sites import Site
+from mechx.core.text import check_leading_space
 from mechx.errors import MechxError
 from mechx.tasks.encoding import encode_task
 from mechx.tasks.metrics import MetricLike, log_softmax
@@ -26,6 +27,7 @@ def logit_lens(
     For a text: at each position, the log-probability of `target`, or else of the model's final choice
     there; `.predictions` holds each layer's own choice. For a task: the metric on its clean prompts.
     """
+    check_model(model)
     if isinstance(text, Task):
         if target is not None:
             raise MechxError("target= is for a text. A task has its own answers.")
@@ -101,7 +103,9 @@ def _lens_on_task(study: Study) -> Scores:
 
 
 def _one_token(model: Model, text: str, target: str) -> int:
-    (ids,) = encode_task(model, Task([{"clean": text, "corrupt": text, "answer": target}]))[0].answer
+    check_leading_space(model, text, target, "target", "give a Task with joined=True")
+    task = Task([{"clean": text, "corrupt": text, "answer": target}], joined=True)
+    (ids,) = encode_task(model, task)[0].answer
     if len(ids) != 1:
         raise MechxError(
             f"The lens follows one token, and {target!r} is {model.tokens(ids)}. Give it a Task."

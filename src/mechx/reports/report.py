@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mechx import files
-from mechx.core.model import Model
+from mechx.core.heads import head_of
+from mechx.core.model import Model, check_model
 from mechx.core.scores import Scores
 from mechx.errors import MechxError, check_choice
 from mechx.features.checks import deletion_curve
@@ -86,12 +87,11 @@ def report(
 
     Heads are patched between the text and copies with random words in place of its key ones, or `corrupt`.
     """
-    if not isinstance(model, Model):
-        raise MechxError(f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model).")
+    check_model(model)
     if index is not None and not isinstance(index, GradientIndex):
         index = GradientIndex(model, index)
     if corrupt is not None and isinstance(text, str):
-        encode_task(model, Task([{"clean": text, "corrupt": corrupt}]))
+        encode_task(model, Task([{"clean": text, "corrupt": corrupt}], joined=True))
     units = units or ("sentence" if len(str(text).split()) > MOST_WORDS else "word")
     options: dict[str, Any] = {"seed": seed, "progress": progress}
     words = shap(
@@ -104,6 +104,7 @@ def report(
         max_new_tokens=max_new_tokens,
         **options,
     )
+    words.info["raw_output"] = head_of(model.hf) == "regression"
     result = Report({"words": words, "words_check": deletion_curve(model, words, **options)})
     try:
         task = _task(model, words, corrupt, seed)
@@ -122,10 +123,13 @@ def report(
             "No gradient index was given. Build one with GradientIndex.build or mechx index."
         )
     else:
-        query: Any = text
         try:
-            examples = index.query(
-                query, k=EXAMPLES, target=words.target, foil=words.foil, highlight=EXAMPLES
+            examples = index.query(  # the answer's spacing is checked above, or is the model's own
+                {"text": text, "joined": True},
+                k=EXAMPLES,
+                target=words.target,
+                foil=words.foil,
+                highlight=EXAMPLES,
             )
             steps = check_influence(model, examples, examples=EXAMPLES, **options)
             result.scores |= {"examples": examples, "examples_check": steps}
@@ -137,6 +141,11 @@ def report(
 def _task(model: Model, words: Scores, corrupt: str | None, seed: int) -> Task:
     """Pairs whose clean side has the very tokens, prompt and answer, that `words` explain."""
     model.network()  # refuses a model that cannot be patched
+    if words.raw_output:
+        raise MechxError(
+            f"{model.name} has a regression head, which gives no probabilities. "
+            "Call mechx.patch with a function as its metric."
+        )
     text, cut = words.text, 0
     if model.encode(text) != words.token_ids:  # a chat template wrote the start token that encode() adds
         cut = len(text) - len(text.removeprefix(model.tokenizer.bos_token or ""))

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
+from mechx.core.heads import head_of
 from mechx.core.hooks import borrowed
-from mechx.core.model import Model
+from mechx.core.model import Model, check_model
 from mechx.core.network import Frame, Point, Trace
-from mechx.errors import MechxError
 from mechx.tasks.batch import Batch, make_batches
 from mechx.tasks.encoding import encode_task
 from mechx.tasks.metrics import Measure, Metric, MetricLike
@@ -19,14 +19,11 @@ from mechx.tasks.task import Task
 
 class Study:
     def __init__(self, model: Model, task: Task, *metrics: MetricLike, batch_size: int | None = None) -> None:
-        if not isinstance(model, Model):
-            raise MechxError(
-                f"Expected a mechx.Model, got {type(model).__name__}. Wrap it: mechx.Model(model)."
-            )
+        check_model(model)
         self.model, self.task, self.batch_size = model, task, batch_size
         self.network = model.network()
         self.pairs = encode_task(model, task)
-        self.metrics = [Metric.of(metric, task) for metric in metrics]
+        self.metrics = [Metric.of(metric, task, head_of(model.hf)) for metric in metrics]
         self.metric = self.metrics[0]
 
     @contextmanager

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Formatter
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
+from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, check_choice, check_count, unknown
 from mechx.files import PathLike
-
-if TYPE_CHECKING:
-    from mechx.core.model import Model
 
 REQUIRED, OPTIONAL = ("clean", "corrupt"), ("answer", "wrong")
 MOST_PAIRS = 1_000_000  # that are drawn from a template
@@ -33,7 +31,7 @@ class Task:
     """Pairs, each a dict with `clean`, `corrupt` and, for most metrics, `answer` and `wrong`.
 
     An answer is the text that follows the prompt, with its leading space, or a list of such texts.
-    `joined=True` allows answers that continue the prompt's last word.
+    `joined=True` takes all spacing as written, such as an answer that continues the prompt's last word.
     """
 
     def __init__(
@@ -52,12 +50,17 @@ class Task:
         from mechx.tables import read_table
 
         pairs = [_pair(row.cells, row.where) for row in read_table(path, REQUIRED, OPTIONAL)]
+        for pair in pairs:
+            if not joined and (" ",) in (pair.answer, pair.wrong):
+                raise MechxError(
+                    f"{pair.where}: an answer is just a space. Empty the cell, or pass joined=True."
+                )
         return cls(pairs, name=Path(path).stem, joined=joined)
 
     @classmethod
     def from_template(
         cls,
-        model: "Model",
+        model: Model,
         *,
         clean: str | Sequence[str],
         corrupt: str | Sequence[str],
@@ -73,6 +76,7 @@ class Task:
         {name}, {name1} and {name2} draw different entries of words["name"]. Where an entry is a
         dict, {name[key]} picks from it. `clean` and `corrupt` may be lists of matching templates.
         """
+        check_model(model)
         check_count("n", n, most=MOST_PAIRS)
         cleans, corrupts = ([text] if isinstance(text, str) else list(text) for text in (clean, corrupt))
         if not cleans or len(cleans) != len(corrupts):
@@ -128,7 +132,7 @@ def check_is_task(task: object) -> None:
         )
 
 
-def even_pairs(model: "Model", draws: Iterator[Mapping[str, Any]], n: int, name: str) -> list[Pair]:
+def even_pairs(model: Model, draws: Iterator[Mapping[str, Any]], n: int, name: str) -> list[Pair]:
     """The first `n` draws with distinct prompts of equal length."""
     found: dict[tuple[str, str], Pair] = {}
     misses = 0
@@ -172,11 +176,16 @@ def _alternatives(cell: Any, what: str) -> tuple[str, ...]:
 def _slots(templates: Iterable[str], words: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
     """The slots that draw from each word list."""
     try:
-        fields = {name for text in templates for _, name, _, _ in Formatter().parse(text) if name is not None}
+        fields = [field[1:] for text in templates for field in Formatter().parse(text)]
     except ValueError as error:
         raise MechxError(f"A template is malformed: {error}. Write a plain brace twice.") from error
     slots: dict[str, list[str]] = {}
-    for slot in sorted({name.partition("[")[0] for name in fields}):
+    for name, spec, conversion in fields:
+        if spec or conversion:
+            raise MechxError(
+                f"A template takes no format. Write {{{name}}}, and format the entries of words."
+            )
+    for slot in sorted({name.partition("[")[0] for name, _, _ in fields if name is not None}):
         key = slot if slot in words else slot.rstrip("0123456789")
         if key not in words:
             raise unknown("word list", slot, list(words))
@@ -189,7 +198,7 @@ def _slots(templates: Iterable[str], words: Mapping[str, Sequence[Any]]) -> dict
 
 
 def _fill(template: str, filled: Mapping[str, Any]) -> str:
-    """Like `str.format`, but with no access to attributes."""
+    """Like `str.format`, but with no formats and no access to attributes."""
     pieces = []
     for literal, name, _, _ in Formatter().parse(template):
         slot, _, key = (name or "").removesuffix("]").partition("[")

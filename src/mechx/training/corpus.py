@@ -18,8 +18,8 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 # The fields that a record needs, then those that it may have. The first form that fits is used.
 FORMS: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
     (("messages",), ()),
-    (("prompt", "answer"), ("foil",)),
-    (("prompt", "completion"), ("foil",)),
+    (("prompt", "answer"), ("foil", "joined")),
+    (("prompt", "completion"), ("foil", "joined")),
     (("text",), ("label", "foil")),
     (("input_ids",), ("attention_mask", "labels", "label")),
 ]
@@ -96,6 +96,7 @@ def _checked(record: Record, where: str) -> Record:
         "answer" if field == "completion" else field: value.tolist() if hasattr(value, "tolist") else value
         for field, value in record.items()
     }
+    joined = str(record.pop("joined", "")).strip().casefold() in ("true", "yes", "1", "1.0")
     for field, value in record.items():
         if field == "messages" or (field == "prompt" and isinstance(value, list)):
             kind, valid = "a list of turns with role and content", _is_chat(value)
@@ -112,7 +113,7 @@ def _checked(record: Record, where: str) -> Record:
         (text_of(record) or "").encode()
     except UnicodeEncodeError as error:
         raise MechxError(f"{where} is not valid Unicode at character {error.start}.") from error
-    return record
+    return record | {"joined": True} if joined else record
 
 
 def _is_list_of(value: object, kind: type) -> bool:
@@ -136,6 +137,11 @@ def _documents(corpus: Any, columns: Mapping[str, str]) -> Iterator[Document]:
         raise MechxError(
             f"A corpus is a file, a folder, a list or a Dataset; got {type(corpus).__name__}. "
             "Of a DatasetDict, pass one split."
+        )
+    if tables.names_files(corpus):
+        raise MechxError(
+            "The corpus is a list of file names, and a string in a list is a text. Pass their folder, or "
+            "a list of pathlib.Path. To score the names themselves, write each as {'text': name}."
         )
     for number, item in enumerate(corpus):
         if isinstance(item, Document):
@@ -182,22 +188,21 @@ def _from_lines(file: Path) -> Iterator[Document]:
 
 def _from_table(file: Path, folder: str, columns: Mapping[str, str]) -> Iterator[Document]:
     problems = {}
-    for needed, optional in _forms(columns):
+    forms = _forms(columns)
+    if file.suffix.lower() in (".csv", ".tsv"):  # their cells hold no lists
+        forms = [form for form in forms if form[0] not in (("messages",), ("input_ids",))] or forms
+    for needed, optional in forms:
         names = ([columns.get(field, field) for field in fields] for fields in (needed, optional))
         rows = tables.stream_table(file, *names)
         try:
             first = [next(rows)]
         except StopIteration:
             return
-        except MechxError as problem:
+        except tables.MissingColumn as problem:
             problems[needed] = problem
             continue
         for row in chain(first, rows):
             yield Document(as_record(row.cells, folder + row.where, columns), folder + row.where, -1)
         return
-    # A form whose columns were there has the real fault.
-    faults = [problem for problem in problems.values() if "no column" not in str(problem)]
-    if faults:
-        raise faults[0]
     missing = problems.get(("text",)) or next(iter(problems.values()))
     raise MechxError(f"{missing} Name your columns with, for example, columns={{'text': 'body'}}.")

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from mechx.core.heads import class_number
 from mechx.core.model import Model
-from mechx.errors import MechxError, check_count, unknown
+from mechx.core.text import check_leading_space, token_names
+from mechx.errors import MechxError, check_count
 from mechx.training.corpus import Document, Record, text_of
 
 CHUNK_TOKENS = 2048  # unless the model reads fewer
@@ -44,6 +46,8 @@ def chunk_limit(model: Model, chunk_tokens: int | None) -> int:
 def examples_of(model: Model, documents: Iterable[Document], limit: int) -> Iterator[Example]:
     """Each document, or its chunks of at most `limit` tokens. A prompt and its answer are never parted."""
     for document in documents:
+        if ".csv" in document.source.lower():  # where the separator may have taken an answer's space
+            check_spacing(model, document)
         example = encode(model, document)
         is_text = "text" in document.record or ("input_ids" in document.record and model.kind == "causal")
         if len(example.ids) > limit and is_text:
@@ -51,6 +55,13 @@ def examples_of(model: Model, documents: Iterable[Document], limit: int) -> Iter
         else:
             check_fits(model, example)
             yield example
+
+
+def check_spacing(model: Model, document: Document) -> None:
+    record = document.record
+    if model.kind == "causal" and isinstance(record.get("prompt"), str) and not record.get("joined"):
+        way_out = "give this example the field joined, set to true"
+        check_leading_space(model, record["prompt"], record["answer"], document.source, way_out)
 
 
 def check_fits(model: Model, example: Example) -> None:
@@ -64,7 +75,7 @@ def encode(model: Model, document: Document) -> Example:
     elif model.kind == "classifier":
         if "text" not in record:
             raise MechxError(f"{where}: {model.name} is a classifier, so it needs a text and a label.")
-        ids, labels = model.encode(record["text"]), [class_number(model, record.get("label"), where)]
+        ids, labels = model.encode(record["text"]), [_class(model, record.get("label"), where)]
     elif model.kind == "seq2seq":
         if not isinstance(record.get("prompt"), str):
             raise MechxError(
@@ -72,30 +83,25 @@ def encode(model: Model, document: Document) -> Example:
             )
         ids = model.encode(record["prompt"])
         labels = model.tokenizer(text_target=record["answer"], verbose=False)["input_ids"]
+        model.check_ids(labels, where)
     elif "text" in record:
         ids = model.encode(record["text"])
         labels = _next_tokens(ids)
     else:
         text, start, specials = _rendered(model, record, where)
         ids, ends = _tokenise(model, text, specials)
+        model.check_ids(ids, where)
         labels = _next_tokens([t if end > start else UNSCORED for t, end in zip(ids, ends, strict=True)])
     answer_length = len(labels) if model.kind == "seq2seq" else 0
     return Example(document, np.array(ids, np.int32), np.array(labels, np.int32), answer_length)
 
 
-def class_number(model: Model, label: object, where: str) -> int:
-    """A class from its name or number. Tables give numbers as text."""
-    names = {name: int(number) for number, name in model.hf.config.id2label.items()}
+def _class(model: Model, label: object, where: str) -> int:
     if label is None:
         raise MechxError(
             f"{where} has no label, and a classifier's loss needs one: {{'text': …, 'label': …}}."
         )
-    if isinstance(label, str) and label in names:
-        return names[label]
-    for name, number in names.items():
-        if label == number or str(label).strip().casefold() in (str(number), name.casefold()):
-            return number
-    raise unknown(f"label in {where}:", label, names)
+    return class_number(model.hf, label, where)
 
 
 def label_of(model: Model, record: Record) -> str:
@@ -109,7 +115,7 @@ def label_of(model: Model, record: Record) -> str:
 
 
 def token_texts(model: Model, example: Example) -> list[str]:
-    """One piece of the text for each token. A character of several tokens goes to the first of them."""
+    """One piece of the text for each token."""
     record = example.document.record
     if model.kind == "seq2seq":  # a decoder position is shown as the token that it predicts
         prompt = _pieces(model, example.ids, record.get("prompt"))
@@ -121,11 +127,10 @@ def token_texts(model: Model, example: Example) -> list[str]:
 
 
 def _pieces(model: Model, ids: np.ndarray, text: str | None, specials: bool = True) -> list[str]:
-    if text is None:
-        text, specials = model.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False), False
-    again, ends = _tokenise(model, text, specials)
-    if again != ids.tolist():
-        return model.tokens(ids.tolist())
+    """Pieces of the text as it was written, if it is known: decoding may lose its case and spacing."""
+    again, ends = ([], []) if text is None else _tokenise(model, text, specials)
+    if text is None or again != ids.tolist():
+        return token_names(model, ids.tolist())
     cuts = np.maximum.accumulate([0, *ends])
     cuts[1:][cuts[1:] == cuts[-1]] = len(text)
     return [text[start:end] for start, end in pairwise(cuts)]
@@ -178,16 +183,14 @@ def _given_ids(model: Model, record: Record, where: str) -> tuple[list[int], lis
             raise MechxError(f"{where}: {name} and input_ids differ in length.")
     ids = _attended(record, "input_ids")
     if model.kind == "classifier":
-        labels = [class_number(model, record.get("label", record.get("labels")), where)]
+        labels = [_class(model, record.get("label", record.get("labels")), where)]
     elif model.kind == "causal":
         labels = _next_tokens(_attended(record, "labels") if "labels" in record else ids)
     elif isinstance(record.get("labels"), list):
         labels = [label for label in record["labels"] if label != UNSCORED]
     else:
         raise MechxError(f"{where}: an encoder-decoder needs labels, the ids of the answer.")
-    size = model.hf.get_input_embeddings().num_embeddings
-    if wrong := [t for t in (*ids, *(t for t in labels if t != UNSCORED)) if not 0 <= t < size]:
-        raise MechxError(f"{where}: {model.name} has no token {wrong[0]}. Use the model's own tokenizer.")
+    model.check_ids([*ids, *(t for t in labels if t != UNSCORED)], where)
     return ids, labels
 
 

@@ -11,12 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 
 from mechx.core.batching import batches, wide
 from mechx.core.hooks import hooked
-from mechx.core.model import Model
+from mechx.core.model import Model, can_pad
 from mechx.errors import check_count
 from mechx.training.examples import UNSCORED, Example
 from mechx.training.losses import forward
 from mechx.training.matrices import Dense, Factored, Gradient
-from mechx.training.parameters import Choice, Layer, Stream, can_pad, choose_layers
+from mechx.training.parameters import Choice, Layer, Stream, choose_layers
 from mechx.training.rounding import own_rounding
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from mechx.core.batching import pad, wide
+from mechx.core.heads import head_of
 from mechx.core.model import Model
 from mechx.core.unembed import narrowed_logits
 from mechx.errors import MechxError
@@ -44,11 +45,8 @@ def check_has_loss(model: Model) -> None:
             f"Influence is not defined for {model.name}, a masked language model: its training loss depends "
             "on random masks that a corpus does not record. Use a classifier fine-tuned from it."
         )
-    if model.kind == "classifier":
-        config = model.hf.config
-        problem = "regression" if config.num_labels == 1 else getattr(config, "problem_type", None)
-        if problem not in (None, "single_label_classification"):
-            raise MechxError(f"Influence needs one class for each text, and {model.name} does {problem}.")
+    if (head := head_of(model.hf)) != "softmax":
+        raise MechxError(f"Influence needs one class for each text, and {model.name} has a {head} head.")
 
 
 def forward(

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mechx.core.model import Model
+from mechx.core.heads import class_label
+from mechx.core.model import Model, check_model
 from mechx.errors import MechxError, unknown
 from mechx.training.corpus import FIELDS, Document, Record, as_record
-from mechx.training.examples import Example, check_fits, encode, label_of
+from mechx.training.examples import Example, check_fits, check_spacing, encode, label_of
 from mechx.training.gradients import Engine
 from mechx.training.losses import check_has_loss, forward
 from mechx.training.matrices import Gradient, combine
@@ -35,6 +36,7 @@ class Query:
 
 def read_queries(model: Model, given: Queries, target: Target, foil: Target) -> tuple[list[Query], bool]:
     """The queries, and whether they came as a list."""
+    check_model(model)
     check_has_loss(model)
     if isinstance(given, Sequence) and given and all(isinstance(t, Mapping) and "role" in t for t in given):
         given = {"messages": list(given)}
@@ -78,9 +80,8 @@ def _query(model: Model, record: Record, where: str) -> Query:
         record = {**record, "label": _predicted(model, Document(record, where))}
     versions = [record, {**record, role: record["foil"]}] if "foil" in record else [record]
     examples = [encode(model, Document(version, where)) for version in versions]
-    for version, example in zip(versions, examples, strict=True):
-        if model.kind == "causal" and isinstance(version.get("prompt"), str):
-            _check_spacing(version["prompt"], version["answer"], where)
+    for example in examples:
+        check_spacing(model, example.document)
         check_fits(model, example)
         if not example.has_loss:
             raise MechxError(
@@ -94,19 +95,8 @@ def _query(model: Model, record: Record, where: str) -> Query:
     return Query(record, f"{label} (not {record['foil']!r})" if "foil" in record else label, examples)
 
 
-def _predicted(model: Model, document: Document) -> str:
-    example = encode(model, replace(document, record={**document.record, "label": 0}))
+def _predicted(model: Model, document: Document) -> str | int:
+    example = encode(model, replace(document, record={**document.record, "label": class_label(model.hf, 0)}))
     model.check_length(len(example.ids), document.source)
     with model.session():
-        return model.hf.config.id2label[int(forward(model, [example]).logits.argmax())]
-
-
-def _check_spacing(prompt: str, answer: str, where: str) -> None:
-    def is_spaced_letter(character: str) -> bool:
-        return character.lower() != character.upper()
-
-    if is_spaced_letter(prompt[-1:]) and is_spaced_letter(answer[:1]):
-        raise MechxError(
-            f"{where}: {answer!r} would be joined to {prompt[-20:]!r} with no space. Did you mean "
-            f"{' ' + answer!r}? To score the rest of a word, put the whole word in the answer."
-        )
+        return class_label(model.hf, int(forward(model, [example]).logits.argmax()))
