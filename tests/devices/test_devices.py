@@ -87,6 +87,10 @@ def test_a_method_gives_what_it_gives_on_the_cpu(family, place, name, tmp_path):
         assert np.isfinite(ours).all() and ours == pytest.approx(theirs, abs=share * np.abs(theirs).max())
 
 
+def test_offloaded_weights_count_in_the_fingerprint(tmp_path):
+    assert placed_model("llama", "CPU and disk", tmp_path).fingerprint() == plain("llama").fingerprint()
+
+
 def test_no_method_is_left_out():
     functions = [name for name in mechx.__all__ if inspect.isfunction(getattr(mechx, name))]
     of_models = {name for name in functions if "model" in inspect.signature(getattr(mechx, name)).parameters}

@@ -146,7 +146,10 @@ def test_an_answer_that_runs_on_must_say_so(model, tmp_path):
     scores = mechx.influence(model, {"prompt": "To", "answer": "m", "joined": True}, path, method="dot")
     assert scores.labels == ["When Mary", "When Tom"]
     mechx.check_influence(model, scores, examples=1)
-    assert mechx.influence(model, "To", [{"prompt": "Why?", "answer": "So"}] * 2, target=" m").labels[0] == "Why?So"
+    assert (
+        mechx.influence(model, "To", [{"prompt": "Why?", "answer": "So"}] * 2, target=" m").labels[0]
+        == "Why?So"
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from mechx.circuits.gates import learn_gates
 from mechx.circuits.graph import Graph
 from mechx.circuits.scope import SearchGranularity, search_graph
 from mechx.circuits.screening import Screen, is_worth_screening
+from mechx.circuits.variants import variants_of
 from mechx.core.model import Model
 from mechx.errors import MechxError, check_count
 from mechx.progress import progress_bar
@@ -28,6 +29,7 @@ from mechx.tasks.task import Task
 
 SCORING_STEPS = 5
 MOST_STEPS = 1_000_000
+LESSON_STREAMS = 9  # what a lesson holds for each token and layer, in widths of the stream
 TOKENS_PER_STEP = 48  # from each pair's first difference on
 
 
@@ -42,6 +44,7 @@ def discover(
     neurons: int | None = None,
     steps: int = 400,
     pairs_per_step: int | None = None,
+    vary: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> Circuit:
@@ -49,6 +52,7 @@ def discover(
 
     It minimises KL or, for another metric, each pair's distance from the whole model's value, so it does
     not overshoot. With granularity="neuron" it then keeps `neurons` of the neurons in the circuit's MLPs.
+    With KL and `vary`, pairs that follow a template are topped up with variants that have other words.
     The effects are EAP-IG scores; `necessity` measures them by intervention.
     """
     check_count("edges", edges)
@@ -72,12 +76,15 @@ def discover(
         ablated = Ablation(study, ablation, split)
         finest, neuron_scores = attribute(ablated, graph.finest, SCORING_STEPS, progress)
         scores = graph.coarsen(finest)
+        if vary and study.metric.is_kl:  # which needs no answers
+            study.pairs += variants_of(model, study.pairs, seed)
         with progress_bar("Learning masks", steps * (1 + bool(split)), progress) as advance:
-            learner = Learner(graph, ablated, _lessons(ablated, pairs_per_step, seed), steps, seed, advance)
+            lessons = _lessons(ablated, pairs_per_step, seed)
+            learner = Learner(graph, ablated, lessons, steps, seed, advance)
             mask = learner.edges(scores, edges)
             kept = learner.neurons(mask, neuron_scores, neurons) if neurons else {}
     options = {"edges": edges, "metric": study.metric.name, "ablation": ablation, "granularity": granularity}
-    options |= {"neurons": neurons, "steps": steps, "pairs_per_step": pairs_per_step}
+    options |= {"neurons": neurons, "steps": steps, "pairs_per_step": pairs_per_step, "vary": vary}
     info = {"task": task.name, "pairs": len(task)}
     return Circuit(named(graph, mask, scores), graph, "discover", model.name, options, seed, kept, info=info)
 
@@ -101,7 +108,10 @@ def _lessons(ablation: Ablation, size: int, seed: int) -> Iterator[Lesson]:
     """Every batch once in a random order, again and again."""
     network = ablation.study.network
     batches = list(ablation.batches(engine_streams(network), size))
-    room, rng, held = residents(network, batches), random.Random(seed), dict[int, Lesson]()
+    room = residents(
+        network, batches, LESSON_STREAMS + network.heads * network.coupled + 4 * bool(ablation.split)
+    )
+    rng, held = random.Random(seed), dict[int, Lesson]()
     while True:
         for index in rng.sample(range(len(batches)), len(batches)):
             with torch.no_grad():
@@ -171,4 +181,4 @@ class Learner:
 
 def _pool_size(count: int) -> int:
     """How many of the best-scoring edges have their gates learned."""
-    return 8 * count + 2000
+    return 8 * count + 32_000

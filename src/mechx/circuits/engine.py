@@ -109,13 +109,13 @@ def engine_streams(network: Network) -> int:
     return network.heads + 12
 
 
-def bytes_per_token(network: Network) -> int:
-    return 4 * engine_streams(network) * len(network.blocks) * network.config.hidden_size
+def bytes_per_token(network: Network, streams: int | None = None) -> int:
+    return 4 * (streams or engine_streams(network)) * len(network.blocks) * network.config.hidden_size
 
 
-def residents(network: Network, batches: Sequence[Batch]) -> int:
+def residents(network: Network, batches: Sequence[Batch], streams: int) -> int:
     """How many of the first batches may keep their engines. The others are rebuilt at each visit."""
-    held = np.cumsum([bytes_per_token(network) * batch.layout.total for batch in batches])
+    held = np.cumsum([bytes_per_token(network, streams) * batch.layout.total for batch in batches])
     return max(1, int((held <= RESIDENT_BUDGETS * memory_budget(network.device)).sum()))
 
 

@@ -88,7 +88,9 @@ def assess(
     """
     check_model(model)
     metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
-    metrics = metrics or [name for name in usable_metrics(task, head_of(model.hf)) if name in ("kl", "logit_diff")]
+    metrics = metrics or [
+        name for name in usable_metrics(task, head_of(model.hf)) if name in ("kl", "logit_diff")
+    ]
     study = Study(model, task, *metrics, batch_size=batch_size)
     if len({metric.name for metric in study.metrics}) < len(metrics):
         raise MechxError("The evidence is kept by each metric's name, and two have the same. Rename one.")

@@ -10,8 +10,11 @@ from mechx.core.batching import check_finite
 
 TEMPERATURE, STRETCH = 1.0, 0.1  # of the hard-concrete distribution
 LEARNING_RATE = 0.3
-SHRINKING = 0.6  # the share of the steps over which the expected count falls to its target
-LOG_ODDS = (-8, 6)  # no gate is ever so sure that it cannot turn
+SHRINKING = 0.8  # the share of the steps over which the expected count falls to its target
+LOG_ODDS = (-11, 6)  # no gate is ever so sure that it cannot turn
+LEAK = (
+    0.5  # the share of a shut gate's first-order worth that it is credited with, until the count has fallen
+)
 
 
 def learn_gates(
@@ -27,19 +30,21 @@ def learn_gates(
     optimiser = torch.optim.Adam([odds], lr=LEARNING_RATE, betas=(0.9, 0.99))
     start, price = min(4 * count + 500, (len(merit) + count) / 2), 0.0
     for step in range(steps):
-        expected = count * (start / count) ** max(0, 1 - step / (SHRINKING * steps))
+        left = max(0, 1 - step / (SHRINKING * steps))
+        expected = count * (start / count) ** (left**2)
         with torch.no_grad():
             odds.copy_(_shifted(odds, expected).clamp(*LOG_ODDS))
         noise = torch.rand(len(odds), generator=generator).logit(1e-6)
         with torch.enable_grad():
             soft = torch.sigmoid((odds + noise) / TEMPERATURE)
-            loss = loss_at((soft * (1 + 2 * STRETCH) - STRETCH).clamp(0, 1)) + 0 * odds.sum()
-            (gradient,) = torch.autograd.grad(loss, odds)
+            gates = (soft * (1 + 2 * STRETCH) - STRETCH).clamp(0, 1)
+            gradient, at_gates = torch.autograd.grad(loss_at(gates) + 0 * gates.sum(), [odds, gates])
         check_finite(gradient, "the gradients of mask learning")
         # The Lagrange multiplier of the count: what an open gate is worth, at the margin.
         slope = odds.detach().sigmoid() * (-odds.detach()).sigmoid()
         price += (float(-gradient.sum() / slope.sum()) - price) * max(0.1, 1 / (step + 1))
-        odds.grad = gradient + max(price, 0) * slope
+        # An edge may help only in a sparse circuit, and would never be drawn unless its gate felt that.
+        odds.grad = gradient + (max(price, 0) + LEAK * (left > 0) * (gates == 0) * at_gates) * slope
         optimiser.step()
     return odds.detach().double().numpy()
 

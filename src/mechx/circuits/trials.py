@@ -113,7 +113,7 @@ class Trials:
         self._drift = 0.0
         self._losses: dict[int, float] = {}  # exact, by row of the benches' finals
         batches = list(ablation.batches(engine_streams(study.network)))
-        room = residents(study.network, batches)
+        room = residents(study.network, batches, engine_streams(study.network))
         self.benches = [Bench(self, batch, resident=index < room) for index, batch in enumerate(batches)]
         self._frugal = study.model.device.type == "cpu" and self.benches[-1].resident
 
