@@ -12,7 +12,7 @@ import pytest
 
 import mechx
 from mechx import MechxError, run_experiment
-from mechx.experiment.runner import Runner
+from mechx.experiment.executor import Executor
 
 CONFIG = Path("mine/acdc.yaml")
 THRESHOLDS = [1e-4, 1e-3, 1e-2]
@@ -55,8 +55,8 @@ def test_a_sweep_gives_one_table_and_skips_finished_runs(expected, saved_model, 
         circuit = mechx.acdc(model, task, granularity="head", **options)
         assert row["circuit.edges"] == len(circuit)
         assert row["circuit.kl"] == pytest.approx(mechx.evaluate(model, task, circuit), abs=1e-6)
-    ran, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *arguments: ran.append(run(*arguments)))
+    ran, run = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda *arguments: ran.append(run(*arguments)))
     CONFIG.write_text(CONFIG.read_text().replace("0.01]", "0.01, 0.1]"))
     assert len(run_experiment(CONFIG, "undisturbed").table) == 8
     assert len(ran) == 2 and ran[0]["model"] is ran[1]["model"]

@@ -22,26 +22,26 @@ HEADER = "# Written by mechx. Replay it with: mechx run THIS_FILE --out NEW_FOLD
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     """One run: the swept values that pick it, and its steps, the first of which may be "model"."""
 
     settings: dict[str, Any]
     steps: dict[str, Step]
 
 
-def read_plans(config: files.PathLike | Mapping[str, Any], changes: Mapping[str, Any]) -> list[Plan]:
+def read_recipes(config: files.PathLike | Mapping[str, Any], changes: Mapping[str, Any]) -> list[Recipe]:
     if isinstance(config, Mapping):
         source, folder, data = "The config", Path.cwd(), dict(config)
     else:
         source, folder = str(config), Path(config).absolute().parent
         data = parse(files.read_text(config), source)
     try:
-        return _plans(data, changes, folder)
+        return _recipes(data, changes, folder)
     except MechxError as error:
         raise MechxError(f"{source}: {error}") from error
 
 
-def _plans(data: Any, changes: Mapping[str, Any], folder: Path) -> list[Plan]:
+def _recipes(data: Any, changes: Mapping[str, Any], folder: Path) -> list[Recipe]:
     if not isinstance(data, dict):
         raise MechxError("A config is a mapping with `model` and `steps`.")
     check_count("format_version", version := data.get("format_version", 1))
@@ -63,7 +63,7 @@ def _plans(data: Any, changes: Mapping[str, Any], folder: Path) -> list[Plan]:
     if (count := math.prod(map(len, fixed.values()))) > MOST_RUNS:
         raise MechxError(f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
     settings = [dict(zip(fixed, values, strict=True)) for values in product(*fixed.values())]
-    return [Plan(chosen, _steps(data, chosen, changes, folder)) for chosen in settings]
+    return [Recipe(chosen, _steps(data, chosen, changes, folder)) for chosen in settings]
 
 
 def _steps(

@@ -13,8 +13,8 @@ from mechx import files
 from mechx.core.scores import to_csv
 from mechx.errors import MechxError
 from mechx.experiment import outputs
-from mechx.experiment.config import Plan, read_plans
-from mechx.experiment.runner import Runner, Show, digest, keys_of, run_key
+from mechx.experiment.config import Recipe, read_recipes
+from mechx.experiment.executor import Executor, Show, digest, keys_of, run_key
 from mechx.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -44,34 +44,37 @@ def run_experiment(
 
     `changes` sets arguments, as {"circuit.threshold": 0.01}. `show(name, result)` sees each step end.
     """
-    plans = read_plans(config, changes or {})
+    recipes = read_recipes(config, changes or {})
     folder = None if out is None else Path(out)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _take_own_gpu()
-    if not plans[0].settings:
-        return Outcome(Runner(folder, progress, show).run(plans[0].steps, folder, write=rank == 0))
+    if not recipes[0].settings:
+        return Outcome(Executor(folder, progress, show).run(recipes[0].steps, folder, write=rank == 0))
     if folder is None:
         raise MechxError("A sweep needs an output folder.")
     if not (folder / "runs").is_dir() and any((folder / name).exists() for name in (TABLE, PLOT)):
         raise MechxError(f"This sweep would overwrite {TABLE} or {PLOT} in {folder}. Choose another folder.")
-    runs = [(plan, folder / "runs" / _name(plan), run_key(plan.steps, keys_of(plan.steps))) for plan in plans]
-    runner, own = Runner(folder, False, None), runs[rank::ranks]
+    runs = [
+        (recipe, folder / "runs" / _name(recipe), run_key(recipe.steps, keys_of(recipe.steps)))
+        for recipe in recipes
+    ]
+    executor, own = Executor(folder, False, None), runs[rank::ranks]
     with _alone(), progress_bar("Sweep", len(own), progress) as advance:
-        for plan, place, key in own:
+        for recipe, place, key in own:
             advance(0, note=place.name)
             if outputs.finished_numbers(place, key) is None:
                 try:
-                    runner.run(plan.steps, place)
+                    executor.run(recipe.steps, place)
                 except MechxError as error:
                     raise MechxError(f"Run {place.name}: {error}") from error
             advance()
     # No rank waits for another: the one that ends last finds every run finished.
     rows = []
-    for plan, place, key in runs:
+    for recipe, place, key in runs:
         if (numbers := outputs.finished_numbers(place, key)) is None:
             return Outcome()
-        rows.append({**{k: _cell(v) for k, v in plan.settings.items()}, **numbers, "run": place.name})
-    return Outcome(table=_summarise(rows, list(plans[0].settings), folder))
+        rows.append({**{k: _cell(v) for k, v in recipe.settings.items()}, **numbers, "run": place.name})
+    return Outcome(table=_summarise(rows, list(recipes[0].settings), folder))
 
 
 def _summarise(rows: list[dict[str, Any]], swept: list[str], folder: Path) -> "pandas.DataFrame":
@@ -91,10 +94,10 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else json.dumps(value)
 
 
-def _name(plan: Plan) -> str:
+def _name(recipe: Recipe) -> str:
     """A folder name that shows the swept values and that no other values share."""
-    shown = ",".join(f"{key.rpartition('.')[2]}={_cell(value)}" for key, value in plan.settings.items())
-    return re.sub(r"[^\w.,=-]+", "_", shown, flags=re.ASCII)[:80] + "-" + digest(plan.settings)[:6]
+    shown = ",".join(f"{key.rpartition('.')[2]}={_cell(value)}" for key, value in recipe.settings.items())
+    return re.sub(r"[^\w.,=-]+", "_", shown, flags=re.ASCII)[:80] + "-" + digest(recipe.settings)[:6]
 
 
 def _take_own_gpu() -> None:

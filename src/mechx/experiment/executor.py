@@ -22,8 +22,8 @@ MOST_HASHED_BYTES = 100_000_000  # a larger input is known by its size and time 
 Show = Callable[[str, Any], None]
 
 
-class Runner:
-    """Runs one plan after another. Results that the next plan shares, such as its model, stay in memory."""
+class Executor:
+    """Runs one recipe after another. Results that the next recipe shares, such as its model, stay in memory."""
 
     def __init__(self, out: Path | None, progress: bool, show: Show | None) -> None:
         self.cache = out / CACHE if out else None
