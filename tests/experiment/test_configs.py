@@ -157,3 +157,9 @@ def test_a_changed_path_starts_from_the_working_folder(project):
     Path("mine/read.yaml").write_text("steps: {task: {call: Task.from_file, path: pairs.csv}}")
     assert len(run_experiment("mine/read.yaml")["task"]) == 4
     assert len(run_experiment("mine/read.yaml", changes={"task.path": Path("pairs.csv")})["task"]) == 1
+
+
+def test_an_unknown_step_of_the_outcome_is_named(project):
+    outcome = run_experiment({"steps": {"task": {"call": "Task.from_file", "path": "mine/pairs.csv"}}})
+    with pytest.raises(MechxError, match="Did you mean 'task'"):
+        outcome["tsk"]

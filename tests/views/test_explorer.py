@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from mechx import Circuit, Explorer, MechxError
+from mechx import Circuit, Explorer, MechxError, Scores
 from mechx.circuits.graph import Graph
 
 MARKUP = '</script><!-- <img src=x onerror="document.title=1"> & "d"'
@@ -110,3 +110,10 @@ def test_notebook_views_do_not_disturb_each_other(visit, count):
     edges = {str(edge): random.normal() for edge in random.choice(GRAPH.edges, count, replace=False)}
     page = visit(Circuit(edges, GRAPH)._repr_html_() + Circuit(EDGES, GRAPH)._repr_html_())
     assert [frame.locator(DRAWN).count() for frame in page.frames[1:]] == [count, len(EDGES)]
+
+
+def test_only_circuits_are_explored():
+    scores = Scores([1.0], ["embed->m0"], "mine")
+    for given in ([scores], [Circuit(EDGES, GRAPH, "mine"), scores]):
+        with pytest.raises(MechxError, match="shows a Circuit; got Scores"):
+            Explorer(*given)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mechx import files
 from mechx.core.scores import to_csv
-from mechx.errors import MechxError
+from mechx.errors import MechxError, check_choice
 from mechx.experiment import outputs
 from mechx.experiment.config import Recipe, read_recipes
 from mechx.experiment.executor import Executor, Show, digest, keys_of, run_key
@@ -29,6 +29,9 @@ class Outcome:
     table: "pandas.DataFrame | None" = None  # of a sweep, once every rank has finished
 
     def __getitem__(self, step: str) -> Any:
+        if not self.results:
+            raise MechxError("A sweep's results are in its `table`, and in the folders under runs/.")
+        check_choice("step", step, self.results)
         return self.results[step]
 
 

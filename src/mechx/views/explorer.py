@@ -32,6 +32,12 @@ class Explorer:
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for each in [self.circuit] if self.compare is None else [self.circuit, self.compare]:
+            if not all(hasattr(each, name) for name in ("graph", "edges", "neurons")):
+                raise MechxError(
+                    f"The explorer shows a Circuit; got {type(each).__name__}. "
+                    "Circuit.from_scores makes one from edge scores."
+                )
         if self.compare is not None and self.compare.graph != self.circuit.graph:
             raise MechxError(
                 f"These circuits have different graphs ({self.circuit.graph} and {self.compare.graph}). "
