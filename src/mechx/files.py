@@ -12,10 +12,15 @@ from mechx.errors import MechxError
 PathLike = str | os.PathLike[str]
 
 
+def expand(path: PathLike) -> Path:
+    """The path that a user means: `~` is the home folder."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path that takes the place of `path` once the block ends without error."""
-    target = Path(path)
+    target = expand(path)
     scratch = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +53,7 @@ def reading(path: PathLike) -> Iterator[None]:
 
 def read_text(path: PathLike) -> str:
     with reading(path):
-        return Path(path).read_text(encoding="utf-8-sig")
+        return expand(path).read_text(encoding="utf-8-sig")
 
 
 def write_json(path: PathLike, kind: str, version: int, body: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ def read_recipes(config: files.PathLike | Mapping[str, Any], changes: Mapping[st
     if isinstance(config, Mapping):
         source, folder, data = "The config", Path.cwd(), dict(config)
     else:
-        source, folder = str(config), Path(config).absolute().parent
+        source, folder = str(config), files.expand(config).absolute().parent
         data = parse(files.read_text(config), source)
     try:
         return _recipes(data, changes, folder)

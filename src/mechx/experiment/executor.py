@@ -1,23 +1,21 @@
 """Running steps, each at most once: a result is kept under a key made of everything that it depends on."""
 
-import hashlib
 import inspect
-import json
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from mechx import files
 from mechx.errors import MechxError
 from mechx.experiment import outputs
+from mechx.experiment.fingerprints import digest, fingerprint
+from mechx.experiment.imports import imported, sources
 from mechx.experiment.notation import map_leaves, marker
-from mechx.experiment.steps import UNRECORDED, Step, imported
+from mechx.experiment.signatures import choices, takes_paths
+from mechx.experiment.steps import UNRECORDED, Step
 from mechx.results import Result, load
 from mechx.version import __version__
 
 CACHE = ".cache"
-MOST_HASHED_BYTES = 100_000_000  # a larger input is known by its size and time of change
 
 Show = Callable[[str, Any], None]
 
@@ -73,7 +71,10 @@ class Executor:
                 return load(kept)
             except MechxError as error:
                 raise MechxError(f"{error} Delete it, and step {name!r} will run again.") from error
-        arguments = map_leaves(step.arguments, lambda leaf: _value(leaf, result_of, folder))
+        arguments = {
+            argument: _argument(value, step.annotation(argument), result_of, folder)
+            for argument, value in step.arguments.items()
+        }
         if "progress" in step.signature.parameters:
             arguments.setdefault("progress", self.progress)
         if "checkpoint" in step.signature.parameters and self.cache:
@@ -87,16 +88,23 @@ class Executor:
         return result
 
 
-def _value(leaf: Any, result_of: Callable[[str], Any], folder: Path | None) -> Any:
+def _argument(value: Any, annotation: Any, result_of: Callable[[str], Any], folder: Path | None) -> Any:
+    """A path is passed as text, except where text would mean something else, as in a list of texts."""
+    if takes_paths(annotation) and (isinstance(value, list | tuple) or str not in choices(annotation)):
+        return map_leaves(value, lambda leaf: _value(leaf, result_of, folder, Path))
+    return map_leaves(value, lambda leaf: _value(leaf, result_of, folder, str))
+
+
+def _value(leaf: Any, result_of: Callable[[str], Any], folder: Path | None, as_path: type) -> Any:
     kind, target = marker(leaf) or ("", "")
     if kind == "import":
         return imported(target)
     if kind == "out":
         if folder is None:
             raise MechxError(f"{{out: {target}}} needs an output folder.")
-        return str(folder / target)
+        return as_path(folder / target)
     if kind != "step":
-        return str(leaf) if isinstance(leaf, Path) else leaf
+        return as_path(leaf) if isinstance(leaf, Path) else leaf
     name, *parts = target.split(".")
     value = result_of(name)
     for part in parts:
@@ -121,9 +129,9 @@ def keys_of(steps: Mapping[str, Step]) -> dict[str, str]:
             name, _, part = target.partition(".")
             return [keys[name], part]
         if kind == "import":
-            code = getattr(imported(target), "__code__", None)
-            return [target.rpartition(":")[2], _fingerprint(Path(code.co_filename)) if code else target]
-        return [leaf.name, _fingerprint(leaf)] if isinstance(leaf, Path) else leaf
+            code = [fingerprint(file) or str(file) for file in sources(target)]
+            return [target.rpartition(":")[2], *(code or [target])]
+        return [leaf.name, fingerprint(leaf)] if isinstance(leaf, Path) else leaf
 
     for name, step in steps.items():
         spec = {key: value for key, value in step.resolved().items() if key not in ("save", *UNRECORDED)}
@@ -134,24 +142,3 @@ def keys_of(steps: Mapping[str, Step]) -> dict[str, str]:
 
 def run_key(steps: Mapping[str, Step], keys: Mapping[str, str]) -> str:
     return digest([(name, keys[name], step.save) for name, step in steps.items()])
-
-
-def digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, default=files.plain).encode()).hexdigest()[:20]
-
-
-def _fingerprint(path: Path) -> Any:
-    try:
-        if path.is_dir():
-            found = (file for file in sorted(path.rglob("*")) if file.is_file())
-            return [
-                (str(file.relative_to(path)), file.stat().st_size, file.stat().st_mtime_ns) for file in found
-            ]
-        return _contents(path, path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
-    except OSError as error:
-        raise MechxError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-@lru_cache(256)
-def _contents(path: Path, size: int, changed: int) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if size <= MOST_HASHED_BYTES else f"{size} {changed}"

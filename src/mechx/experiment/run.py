@@ -14,7 +14,8 @@ from mechx.core.scores import to_csv
 from mechx.errors import MechxError, check_choice
 from mechx.experiment import outputs
 from mechx.experiment.config import Recipe, read_recipes
-from mechx.experiment.executor import Executor, Show, digest, keys_of, run_key
+from mechx.experiment.executor import Executor, Show, keys_of, run_key
+from mechx.experiment.fingerprints import digest
 from mechx.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def run_experiment(
     `changes` sets arguments, as {"circuit.threshold": 0.01}. `show(name, result)` sees each step end.
     """
     recipes = read_recipes(config, changes or {})
-    folder = None if out is None else Path(out)
+    folder = None if out is None else files.expand(out)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _take_own_gpu()
     if not recipes[0].settings:

@@ -64,7 +64,7 @@ def choices(annotation: Any) -> tuple[Any, ...]:
 
 def takes_paths(annotation: Any) -> bool:
     """Whether text given for it names a file. In a list of texts it does not."""
-    return any(class_of(choice) is os.PathLike for choice in choices(annotation))
+    return any(issubclass(class_of(choice), os.PathLike) for choice in choices(annotation))
 
 
 def takes_list_of_paths(annotation: Any) -> bool:
@@ -107,7 +107,7 @@ def accepts(annotation: Any, value: Any) -> bool:
     if isinstance(value, dict) and issubclass(wanted, abc.Mapping) and len(inner) == 2:
         return all(accepts(inner[0], key) and accepts(inner[1], item) for key, item in value.items())
     if isinstance(value, str):
-        return wanted is str
+        return wanted is str or issubclass(wanted, os.PathLike)
     return isinstance(value, (int, float) if wanted is float else wanted)
 
 

@@ -1,25 +1,24 @@
 """One call of a config: which function it names, and whether its arguments suit that function."""
 
-import importlib
-import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import mechx
+from mechx import files
 from mechx.errors import MechxError, check_choice, unknown
+from mechx.experiment.imports import imported
 from mechx.experiment.notation import is_plain, map_leaves, marker
+from mechx.experiment.paths import located
 from mechx.experiment.signatures import (
     Promised,
     check,
     class_of,
     signature_of,
-    takes_list_of_paths,
-    takes_paths,
 )
 
 SUFFIXES = ("json", "csv", "html", "svg", "png", "pdf", "dot")
@@ -43,6 +42,10 @@ class Step:
         }
         saved = {} if self.save is None else {"save": self.save}
         return {"call": self.call, **self.arguments, **defaults, **saved}
+
+    def annotation(self, argument: str) -> Any:
+        parameter = self.signature.parameters.get(argument)
+        return parameter.annotation if parameter else Any
 
     def needs(self) -> set[str]:
         """The earlier steps whose results it takes."""
@@ -81,8 +84,7 @@ def make_step(spec: Any, earlier: Mapping[str, Step], folder: Path, typed: Colle
         if name in arguments:
             value = arguments[name]
             check(name, parameter.annotation, map_leaves(value, lambda leaf: _promise(leaf, earlier)))
-            if (takes_list_of_paths if isinstance(value, list) else takes_paths)(parameter.annotation):
-                arguments[name] = map_leaves(value, partial(_on_disk, bases.get(name, folder)))
+            arguments[name] = located(name, parameter.annotation, value, bases.get(name, folder))
         elif parameter.default is parameter.empty:
             raise MechxError(f"{call} needs `{name}`. Give it here, or name an earlier step {name!r}.")
     for name in arguments.keys() - parameters.keys():
@@ -123,41 +125,11 @@ def _members(owner: Any, kind: Callable[[Any], bool]) -> dict[str, Callable[...,
     return {name: f for name, f in members if not name.startswith("_") and f.__module__.startswith("mechx.")}
 
 
-def imported(name: str) -> Callable[..., Any]:
-    """The function named as "package.module:function" or "file.py:function"."""
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise MechxError(f"Write {name!r} as module:function or file.py:function.")
-    try:
-        if source.endswith(".py"):
-            spec = importlib.util.spec_from_file_location(Path(source).stem, source)
-            assert spec and spec.loader
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-        else:
-            module = importlib.import_module(source)
-        function: Any = reduce(getattr, attribute.split("."), module)
-    except (ImportError, AttributeError, OSError, SyntaxError, TypeError) as error:
-        raise MechxError(f"Cannot import {name!r}: {error}") from error
-    if not callable(function):
-        raise MechxError(f"{name!r} is not a function.")
-    return function
-
-
 def _anchored(folder: Path, leaf: Any) -> Any:
     if isinstance(leaf, os.PathLike):
         return os.fspath(leaf)
     kind, target = marker(leaf) or ("", "")
-    return {"import": str(folder / target)} if kind == "import" and ".py:" in target else leaf
-
-
-def _on_disk(folder: Path, leaf: Any) -> Any:
-    """The file beside the config, or else in the working folder. Other text, such as a hub name, stays."""
-    if isinstance(leaf, str) and leaf:
-        for base in (folder, Path.cwd()):
-            if os.path.exists(path := base / os.path.expanduser(leaf)):  # noqa: PTH110, PTH111 (they never raise)
-                return Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own suffix)
-    return leaf
+    return {"import": str(folder / files.expand(target))} if kind == "import" and ".py:" in target else leaf
 
 
 def _promise(leaf: Any, earlier: Mapping[str, Step]) -> Any:
