@@ -1,6 +1,8 @@
 import pytest
 from tiny import tiny_hf, tokenizer
 
+from mechx import run_experiment
+
 PAIRS = """clean,corrupt,answer,wrong
 When Mary and John went,When Tom and Anna went, Mary, John
 When Anna and Tom went,When John and Mary went, Anna, Tom
@@ -32,3 +34,9 @@ steps:
 """)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def run(project, saved_model):
+    """Runs steps into the folder `out`."""
+    return lambda steps, **more: run_experiment({"model": str(saved_model), "steps": steps, **more}, "out")

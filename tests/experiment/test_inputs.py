@@ -8,17 +8,11 @@ import pytest
 import mechx
 from mechx import MechxError, run_experiment
 
-TASK = {"call": "Task.from_file", "path": "mine/pairs.csv"}
 HEAD = """from __future__ import annotations
 import dataclasses, functools, mechx, torch
 from pathlib import Path
 def scores(value): return mechx.Scores([value], ["n"], "mine")
 """
-
-
-@pytest.fixture
-def run(project, saved_model):
-    return lambda steps, **more: run_experiment({"model": str(saved_model), "steps": steps, **more}, "out")
 
 
 @pytest.mark.parametrize("source", ["my.py", "my_module"])
@@ -74,3 +68,62 @@ def test_a_tilde_is_the_home_folder(project, monkeypatch):
     Path("mine/c.yaml").write_text("steps: {index: {call: TextIndex.build, corpus: [a b], path: ~/index}}")
     run_experiment("~/c.yaml", "~/out")
     assert all(Path("mine", name).exists() for name in ("s.json", "index", "out")) and not Path("~").exists()
+
+
+def indexing(path, appended=None):
+    build = {"call": "GradientIndex.build", "corpus": ["Mary went", "Tom went"], "path": path, "size": 64}
+    query = {"call": "index.query", "query": "Mary went", "save": ["json"]}
+    more = {"more": {"call": "index.append", "corpus": [appended]}, "after": query} if appended else {}
+    return {"index": build, "before": query, **more}
+
+
+@pytest.mark.parametrize("path", ["ix", {"out": "ix"}])
+def test_a_query_follows_appends_and_an_unchanged_config_resumes(run, path):
+    for _ in range(2):
+        outcome = run(indexing(path, "John went"))
+        assert (len(outcome["before"].labels), len(outcome["after"].labels)) == (2, 3)
+    assert not Path("out/earlier").exists()
+    assert "Anna went" in run(indexing(path, "Anna went"))["after"].labels
+
+
+def test_a_built_index_is_unchanged_until_someone_appends(run):
+    run(indexing("ix"))
+    index = run(indexing("ix"))["index"]
+    assert not Path("out/earlier").exists()
+    index.append(["John went"])
+    assert "John went" in run(indexing("ix"))["before"].labels
+
+
+def test_runs_of_a_sweep_share_an_index_only_if_none_appends(run):
+    run(indexing({"out": "ix"}), sweep={"before.k": [1, 2]})
+    assert len(list(Path("out/runs").glob("*/ix"))) == 1
+    table = run(indexing({"out": "ix"}, "x"), sweep={"more.corpus": [["John went"], ["Anna went"]]}).table
+    assert [len(mechx.load(f"out/runs/{name}/after.json").labels) for name in table["run"]] == [3, 3]
+
+
+def test_an_input_in_the_output_folder_is_part_of_the_key(run):
+    for value in (1.0, 20.0):
+        mechx.Scores([value], ["a"], "mine").save("out/given.json")
+        assert run({"s": {"call": "load", "path": {"out": "given.json"}}})["s"].values[0] == value
+
+
+@pytest.mark.parametrize("path", ["g.json", {"out": "g.json"}])
+def test_a_step_reads_what_an_earlier_one_wrote(run, path):
+    for edge in ("embed->logits", "m0->logits", "m0->logits"):
+        steps = {
+            "result": {"call": "Circuit.from_edges", "names": [edge], "save": ["json"]},
+            "export": {"call": "to_mib", "path": path},
+            "back": {"call": "circuit_from_mib", "path": path, "save": []},
+            "loaded": {"call": "load", "path": {"out": "result.json"}, "save": []},
+        }
+        outcome = run(steps)
+        assert list(outcome["back"].edges) == list(outcome["loaded"].edges) == [edge]
+    assert [folder.name for folder in Path("out/earlier").iterdir()] == ["1"]
+
+
+def test_a_step_reads_what_imported_code_wrote(run):
+    Path("my.py").write_text(HEAD + "def f(to, value): scores(value).save(to)")
+    for value in (1, 20, 20):
+        make = {"call": {"import": "my.py:f"}, "to": "made.json", "value": value}
+        assert run({"make": make, "s": {"call": "load", "path": "made.json"}})["s"].values[0] == value
+    assert not Path("out/earlier/2").exists()

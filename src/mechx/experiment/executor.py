@@ -1,4 +1,4 @@
-"""Running steps, each at most once: a result is kept under a key made of everything that it depends on."""
+"""Running steps, each at most once."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,65 +7,63 @@ from typing import Any
 
 from mechx.errors import MechxError
 from mechx.experiment import outputs
-from mechx.experiment.fingerprints import digest, fingerprint
-from mechx.experiment.imports import imported, sources
+from mechx.experiment.imports import imported
+from mechx.experiment.keys import Keys
+from mechx.experiment.ledger import Ledger
 from mechx.experiment.notation import map_leaves, marker
 from mechx.experiment.signatures import choices, takes_paths
-from mechx.experiment.steps import UNRECORDED, Step
+from mechx.experiment.steps import Step
 from mechx.results import Result, load
-from mechx.version import __version__
-
-CACHE = ".cache"
 
 Show = Callable[[str, Any], None]
 
 
 class Executor:
-    """Runs one recipe after another. Results that the next recipe shares, such as its model, stay in memory."""
+    """Runs recipes in turn. Results that the next one shares, such as its model, stay in memory."""
 
-    def __init__(self, out: Path | None, progress: bool, show: Show | None) -> None:
-        self.cache = out / CACHE if out else None
+    def __init__(self, progress: bool, show: Show | None) -> None:
         self.progress, self.show = progress, show
         self.held: dict[str, Any] = {}
 
-    def run(self, steps: Mapping[str, Step], folder: Path | None, write: bool = True) -> dict[str, Any]:
-        keys = keys_of(steps)
-        self.held = {key: result for key, result in self.held.items() if key in keys.values()}
+    def run(self, keys: Keys, folder: Path | None, write: bool = True) -> dict[str, Any]:
+        traffic, steps = keys.traffic, keys.traffic.steps
+        shared = {keys.of[name] for name in steps if traffic.is_shared(name)}
+        self.held = {key: result for key, result in self.held.items() if key in shared}
         results: dict[str, Any] = {}
         numbers: dict[str, float] = {}
 
         def result_of(name: str) -> Any:
-            if keys[name] not in self.held:
-                self.held[keys[name]] = self._recall_or_call(name, steps[name], keys[name], result_of, folder)
-            results[name] = self.held[keys[name]]
+            if keys.of[name] not in self.held:
+                self.held[keys.of[name]] = self._recall_or_call(name, keys, result_of, folder)
+            results[name] = self.held[keys.of[name]]
             return results[name]
 
-        if folder and write:
-            outputs.begin(folder, run_key(steps, keys), steps)
-        # Reading the user's files comes first, and a model loads only when a step calls for it.
-        for name in sorted(
-            steps, key=lambda name: "path" not in steps[name].arguments or bool(steps[name].needs())
-        ):
+        if ledger := Ledger(folder, keys.run, steps) if folder and write else None:
+            ledger.begin()
+        for name in traffic.order():
             step = steps[name]
-            if step.call == "Model":
+            if step.call == "Model":  # it loads only when a step calls for it
                 continue
-            for label, part in outputs.parts(name, result_of(name)):
-                if step.save == []:
-                    continue
-                numbers |= outputs.numbers_of(label, part)
-                if self.show and write:
-                    self.show(label, part)
-                if folder and write:
-                    for suffix in step.save or outputs.usual_suffixes(part):
-                        outputs.save(part, folder / f"{label}.{suffix}")
-        if folder and write:
-            outputs.write_record(folder, run_key(steps, keys), steps, numbers)
+            try:
+                parts = dict(outputs.parts(name, result_of(name)))
+                for label, part in parts.items():
+                    numbers |= outputs.numbers_of(label, part)
+                    if self.show and write and step.save != []:
+                        self.show(label, part)
+                if ledger:
+                    _save(step, parts, ledger)
+            finally:
+                if ledger:
+                    keys.note_changes(name)
+        if ledger:
+            ledger.finish(numbers)
         return results
 
     def _recall_or_call(
-        self, name: str, step: Step, key: str, result_of: Callable[[str], Any], folder: Path | None
+        self, name: str, keys: Keys, result_of: Callable[[str], Any], folder: Path | None
     ) -> Any:
-        kept = self.cache / f"{key}.json" if self.cache else None
+        step, key = keys.traffic.steps[name], keys.of[name]
+        kept = keys.cache / f"{key}.json" if keys.cache else None
         if kept and kept.is_file():
             try:
                 return load(kept)
@@ -77,8 +75,8 @@ class Executor:
         }
         if "progress" in step.signature.parameters:
             arguments.setdefault("progress", self.progress)
-        if "checkpoint" in step.signature.parameters and self.cache:
-            arguments.setdefault("checkpoint", self.cache / f"{key}.checkpoint")
+        if "checkpoint" in step.signature.parameters and keys.cache:
+            arguments.setdefault("checkpoint", keys.cache / f"{key}.checkpoint")
         try:
             result = step.function(**arguments)
         except MechxError as error:
@@ -86,6 +84,13 @@ class Executor:
         if kept and isinstance(result, Result):
             result.save(kept)
         return result
+
+
+def _save(step: Step, parts: Mapping[str, Any], ledger: Ledger) -> None:
+    named = {file: part for label, part in parts.items() for file in outputs.file_names(step, label, part)}
+    ledger.claim(list(named))
+    for file, part in named.items():
+        outputs.save(part, ledger.folder / file)
 
 
 def _argument(value: Any, annotation: Any, result_of: Callable[[str], Any], folder: Path | None) -> Any:
@@ -118,27 +123,3 @@ def _value(leaf: Any, result_of: Callable[[str], Any], folder: Path | None, as_p
         if callable(value) or inspect.ismodule(value):
             raise MechxError(f"{{step: {target}}} is code and not data. Name functions with {{import: …}}.")
     return value
-
-
-def keys_of(steps: Mapping[str, Step]) -> dict[str, str]:
-    keys: dict[str, str] = {}
-
-    def identity(leaf: Any) -> Any:
-        kind, target = marker(leaf) or ("", "")
-        if kind == "step":
-            name, _, part = target.partition(".")
-            return [keys[name], part]
-        if kind == "import":
-            code = [fingerprint(file) or str(file) for file in sources(target)]
-            return [target.rpartition(":")[2], *(code or [target])]
-        return [leaf.name, fingerprint(leaf)] if isinstance(leaf, Path) else leaf
-
-    for name, step in steps.items():
-        spec = {key: value for key, value in step.resolved().items() if key not in ("save", *UNRECORDED)}
-        spec["call"] = step.function.__name__ if "self" in spec else step.call
-        keys[name] = digest([__version__, sorted(map_leaves(spec, identity).items())])
-    return keys
-
-
-def run_key(steps: Mapping[str, Step], keys: Mapping[str, str]) -> str:
-    return digest([(name, keys[name], step.save) for name, step in steps.items()])

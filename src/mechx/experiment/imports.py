@@ -12,7 +12,7 @@ from typing import Any
 from mechx.errors import MechxError
 from mechx.experiment.fingerprints import digest, fingerprint
 
-_first_seen: dict[Path, Any] = {}  # the fingerprint of each file whose module Python keeps loaded
+_first_seen: dict[str, dict[Path, Any]] = {}  # by import: its files as they were when Python loaded them
 
 
 def imported(name: str) -> Callable[..., Any]:
@@ -39,10 +39,12 @@ def _load(name: str) -> tuple[Callable[..., Any], list[Path]]:
     named = getattr(module, "__file__", None)
     found = list(dict.fromkeys(Path(file) for file in (named, _defining_file(function)) if file))
     # Old code must not leave its result under the key of the edited file.
-    for file in found[1:] if source.endswith(".py") else found:
-        if _first_seen.setdefault(file, now := fingerprint(file)) != now and source != "__main__":
-            _forget(found)
-            return _load(name)
+    loaded = {file: fingerprint(file) for file in (found[1:] if source.endswith(".py") else found)}
+    seen = _first_seen.setdefault(name, loaded)
+    if source != "__main__" and (edited := [file for file in loaded if loaded[file] != seen.get(file)]):
+        del _first_seen[name]
+        _forget([found[0], *edited])
+        return _load(name)
     return function, found
 
 
@@ -57,8 +59,6 @@ def _execute(file: Path) -> ModuleType:
 
 def _forget(edited: list[Path]) -> None:
     """Make the next import read these files again."""
-    for file in edited:
-        _first_seen.pop(file, None)
     for name, module in list(sys.modules.items()):
         if name != "__main__" and inspect.getattr_static(module, "__file__", None) in map(str, edited):
             del sys.modules[name]

@@ -1,84 +1,19 @@
-"""A run's folder: its results, the config that replays it, and a record of what is finished."""
+"""What a step's result becomes: files, and numbers for a sweep's table."""
 
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
-from itertools import count
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from mechx import files
 from mechx.circuits.circuit import Circuit
 from mechx.core.scores import Scores, to_csv
 from mechx.errors import MechxError
-from mechx.experiment.config import replay_text
 from mechx.experiment.notation import is_plain
-from mechx.experiment.steps import SUFFIXES, Step
-from mechx.version import __version__
+from mechx.experiment.signatures import class_of
+from mechx.experiment.steps import Step
 
 FORMAT_VERSION = 1
-RECORD, REPLAY = "run.json", "config.yaml"
-
-
-def read_record(folder: Path) -> dict[str, Any] | None:
-    path = folder / RECORD
-    if not path.is_file():
-        return None
-    record = files.open_document(files.read_json(path), "run", FORMAT_VERSION, path)
-    with files.parsing(path):
-        shapes = {"key": str, "steps": list, "files": list, "numbers": dict, "finished": bool}
-        return {field: shape(record[field]) for field, shape in shapes.items()}
-
-
-def finished_numbers(folder: Path, key: str) -> dict[str, float] | None:
-    """The run's numbers, if it finished with these settings and all its files are still there."""
-    record = read_record(folder)
-    if record and record["finished"] and record["key"] == key:
-        return record["numbers"] if all((folder / str(name)).exists() for name in record["files"]) else None
-    return None
-
-
-def begin(folder: Path, key: str, steps: Mapping[str, Step]) -> None:
-    """Claim the folder. Another run's files move to earlier/, and nobody else's are overwritten."""
-    record = read_record(folder)
-    ours = _outputs(folder, record["steps"]) if record else []
-    if foreign := [path for path in _outputs(folder, list(steps)) if path not in ours]:
-        raise MechxError(
-            f"This run would overwrite {foreign[0]}. Move that, or choose another output folder."
-        )
-    if record and record["key"] != key and len(ours) > 1:
-        earlier = next(path for n in count(1) if not (path := folder / "earlier" / str(n)).exists())
-        try:
-            earlier.mkdir(parents=True)
-            for path in [*ours, folder / RECORD]:
-                path.rename(earlier / path.name)
-        except OSError as error:
-            raise MechxError(f"Cannot move the earlier results in {folder}: {error.strerror}.") from error
-    write_record(folder, key, steps)
-    files.write_text(folder / REPLAY, replay_text(steps, folder))
-
-
-def _outputs(folder: Path, steps: list[str]) -> list[Path]:
-    """The files in a folder that a run with these steps may write."""
-    found = sorted(folder.glob("*.*"))
-    return [
-        p for p in found if p.name == REPLAY or (p.name.split(".")[0] in steps and p.suffix[1:] in SUFFIXES)
-    ]
-
-
-def write_record(
-    folder: Path, key: str, steps: Mapping[str, Step], numbers: dict[str, float] | None = None
-) -> None:
-    """With `numbers`, the run counts as finished."""
-    record = {
-        "key": key,
-        "finished": numbers is not None,
-        "steps": list(steps),
-        "files": [path.name for path in _outputs(folder, list(steps))],
-        "numbers": numbers or {},
-        "versions": {"mechx": __version__, **{name: version(name) for name in ("torch", "transformers")}},
-    }
-    files.write_json(folder / RECORD, "run", FORMAT_VERSION, record)
 
 
 def parts(name: str, result: Any) -> Iterator[tuple[str, Any]]:
@@ -91,14 +26,27 @@ def parts(name: str, result: Any) -> Iterator[tuple[str, Any]]:
         yield name, result
 
 
-def usual_suffixes(result: Any) -> list[str]:
-    if isinstance(result, Circuit):
+def file_names(step: Step, label: str, result: Any) -> list[str]:
+    usual = ["json"] if result is not None and is_plain(result) else _usual_suffixes(type(result))
+    return [f"{label}.{suffix}" for suffix in (usual if step.save is None else step.save)]
+
+
+def foreseen_names(step: Step, name: str) -> list[str]:
+    """The files that the step's annotation shows it will write."""
+    returned = step.signature.return_annotation
+    if class_of(returned) is list and get_args(returned):
+        name, usual = f"{name}.0", _usual_suffixes(class_of(get_args(returned)[0]))
+    else:
+        usual = ["json"] if returned in (bool, int, float, str) else _usual_suffixes(class_of(returned))
+    return [f"{name}.{suffix}" for suffix in (usual if step.save is None or not usual else step.save)]
+
+
+def _usual_suffixes(kind: type) -> list[str]:
+    if issubclass(kind, Circuit):
         return ["json", "svg", "html"]
-    if hasattr(result, "save") and hasattr(result, "_repr_html_"):
-        return ["json", "html"] if hasattr(result, "from_document") else ["html"]
-    if hasattr(result, "to_csv"):
-        return ["csv"]
-    return ["json"] if result is not None and is_plain(result) else []
+    if hasattr(kind, "save") and hasattr(kind, "_repr_html_"):
+        return ["json", "html"] if hasattr(kind, "from_document") else ["html"]
+    return ["csv"] if hasattr(kind, "to_csv") else []
 
 
 def save(result: Any, path: Path) -> None:

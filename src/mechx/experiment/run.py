@@ -6,22 +6,21 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mechx import files
-from mechx.core.scores import to_csv
 from mechx.errors import MechxError, check_choice
-from mechx.experiment import outputs
+from mechx.experiment import summary
 from mechx.experiment.config import Recipe, read_recipes
-from mechx.experiment.executor import Executor, Show, keys_of, run_key
+from mechx.experiment.executor import Executor, Show
 from mechx.experiment.fingerprints import digest
+from mechx.experiment.keys import Keys
+from mechx.experiment.ledger import Ledger
+from mechx.experiment.traffic import Traffic
 from mechx.progress import progress_bar
 
 if TYPE_CHECKING:
     import pandas
-
-TABLE, PLOT = "sweep.csv", "sweep.png"
 
 
 @dataclass
@@ -53,45 +52,35 @@ def run_experiment(
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _take_own_gpu()
     if not recipes[0].settings:
-        return Outcome(Executor(folder, progress, show).run(recipes[0].steps, folder, write=rank == 0))
+        keys = Keys(Traffic(recipes[0].steps, folder), folder)
+        return Outcome(Executor(progress, show).run(keys, folder, write=rank == 0))
     if folder is None:
         raise MechxError("A sweep needs an output folder.")
-    if not (folder / "runs").is_dir() and any((folder / name).exists() for name in (TABLE, PLOT)):
-        raise MechxError(f"This sweep would overwrite {TABLE} or {PLOT} in {folder}. Choose another folder.")
-    runs = [
-        (recipe, folder / "runs" / _name(recipe), run_key(recipe.steps, keys_of(recipe.steps)))
-        for recipe in recipes
-    ]
-    executor, own = Executor(folder, False, None), runs[rank::ranks]
+    summary.check_free(folder)
+    runs = []
+    for recipe in recipes:
+        place = folder / summary.RUNS / _name(recipe)
+        keys = Keys(Traffic(recipe.steps, place), folder)
+        runs.append((recipe, keys, Ledger(place, keys.run, recipe.steps)))
+    executor, own = Executor(False, None), runs[rank::ranks]
     with _alone(), progress_bar("Sweep", len(own), progress) as advance:
-        for recipe, place, key in own:
-            advance(0, note=place.name)
-            if outputs.finished_numbers(place, key) is None:
+        for _, keys, ledger in own:
+            advance(0, note=ledger.folder.name)
+            if ledger.finished_numbers() is None:
                 try:
-                    executor.run(recipe.steps, place)
+                    executor.run(keys, ledger.folder)
                 except MechxError as error:
-                    raise MechxError(f"Run {place.name}: {error}") from error
+                    raise MechxError(f"Run {ledger.folder.name}: {error}") from error
             advance()
     # No rank waits for another: the one that ends last finds every run finished.
     rows = []
-    for recipe, place, key in runs:
-        if (numbers := outputs.finished_numbers(place, key)) is None:
+    for recipe, _, ledger in runs:
+        if (numbers := ledger.finished_numbers()) is None:
             return Outcome()
-        rows.append({**{k: _cell(v) for k, v in recipe.settings.items()}, **numbers, "run": place.name})
-    return Outcome(table=_summarise(rows, list(recipes[0].settings), folder))
-
-
-def _summarise(rows: list[dict[str, Any]], swept: list[str], folder: Path) -> "pandas.DataFrame":
-    import pandas
-
-    from mechx.views.page import save_figure
-    from mechx.views.sweeps import sweep_figure
-
-    table = pandas.DataFrame(rows)
-    files.write_text(folder / TABLE, to_csv(table))
-    if measured := [column for column in table if column not in (*swept, "run")]:
-        save_figure(sweep_figure(table, swept, measured), folder / PLOT)
-    return table
+        swept = {key: _cell(value) for key, value in recipe.settings.items()}
+        measured = {f"{key} (result)" if key in swept else key: value for key, value in numbers.items()}
+        rows.append({**swept, **measured, "run": ledger.folder.name})
+    return Outcome(table=summary.write(rows, list(recipes[0].settings), folder))
 
 
 def _cell(value: Any) -> Any:
