@@ -6,21 +6,21 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mechx import files
-from mechx.core.scores import to_csv
-from mechx.errors import MechxError
-from mechx.experiment import outputs
-from mechx.experiment.config import Plan, read_plans
-from mechx.experiment.runner import Runner, Show, digest, keys_of, run_key
+from mechx.errors import MechxError, check_choice
+from mechx.experiment import summary
+from mechx.experiment.config import Recipe, read_recipes
+from mechx.experiment.executor import Executor, Show
+from mechx.experiment.fingerprints import digest
+from mechx.experiment.keys import Keys
+from mechx.experiment.ledger import Ledger
+from mechx.experiment.traffic import Traffic
 from mechx.progress import progress_bar
 
 if TYPE_CHECKING:
     import pandas
-
-TABLE, PLOT = "sweep.csv", "sweep.png"
 
 
 @dataclass
@@ -29,6 +29,9 @@ class Outcome:
     table: "pandas.DataFrame | None" = None  # of a sweep, once every rank has finished
 
     def __getitem__(self, step: str) -> Any:
+        if not self.results:
+            raise MechxError("A sweep's results are in its `table`, and in the folders under runs/.")
+        check_choice("step", step, self.results)
         return self.results[step]
 
 
@@ -44,57 +47,50 @@ def run_experiment(
 
     `changes` sets arguments, as {"circuit.threshold": 0.01}. `show(name, result)` sees each step end.
     """
-    plans = read_plans(config, changes or {})
-    folder = None if out is None else Path(out)
+    recipes = read_recipes(config, changes or {})
+    folder = None if out is None else files.expand(out)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _take_own_gpu()
-    if not plans[0].settings:
-        return Outcome(Runner(folder, progress, show).run(plans[0].steps, folder, write=rank == 0))
+    if not recipes[0].settings:
+        keys = Keys(Traffic(recipes[0].steps, folder), folder)
+        return Outcome(Executor(progress, show).run(keys, folder, write=rank == 0))
     if folder is None:
         raise MechxError("A sweep needs an output folder.")
-    if not (folder / "runs").is_dir() and any((folder / name).exists() for name in (TABLE, PLOT)):
-        raise MechxError(f"This sweep would overwrite {TABLE} or {PLOT} in {folder}. Choose another folder.")
-    runs = [(plan, folder / "runs" / _name(plan), run_key(plan.steps, keys_of(plan.steps))) for plan in plans]
-    runner, own = Runner(folder, False, None), runs[rank::ranks]
+    summary.check_free(folder)
+    runs = []
+    for recipe in recipes:
+        place = folder / summary.RUNS / _name(recipe)
+        keys = Keys(Traffic(recipe.steps, place), folder)
+        runs.append((recipe, keys, Ledger(place, keys.run, recipe.steps)))
+    executor, own = Executor(False, None), runs[rank::ranks]
     with _alone(), progress_bar("Sweep", len(own), progress) as advance:
-        for plan, place, key in own:
-            advance(0, note=place.name)
-            if outputs.finished_numbers(place, key) is None:
+        for _, keys, ledger in own:
+            advance(0, note=ledger.folder.name)
+            if ledger.finished_numbers() is None:
                 try:
-                    runner.run(plan.steps, place)
+                    executor.run(keys, ledger.folder)
                 except MechxError as error:
-                    raise MechxError(f"Run {place.name}: {error}") from error
+                    raise MechxError(f"Run {ledger.folder.name}: {error}") from error
             advance()
     # No rank waits for another: the one that ends last finds every run finished.
     rows = []
-    for plan, place, key in runs:
-        if (numbers := outputs.finished_numbers(place, key)) is None:
+    for recipe, _, ledger in runs:
+        if (numbers := ledger.finished_numbers()) is None:
             return Outcome()
-        rows.append({**{k: _cell(v) for k, v in plan.settings.items()}, **numbers, "run": place.name})
-    return Outcome(table=_summarise(rows, list(plans[0].settings), folder))
-
-
-def _summarise(rows: list[dict[str, Any]], swept: list[str], folder: Path) -> "pandas.DataFrame":
-    import pandas
-
-    from mechx.views.page import save_figure
-    from mechx.views.sweeps import sweep_figure
-
-    table = pandas.DataFrame(rows)
-    files.write_text(folder / TABLE, to_csv(table))
-    if measured := [column for column in table if column not in (*swept, "run")]:
-        save_figure(sweep_figure(table, swept, measured), folder / PLOT)
-    return table
+        swept = {key: _cell(value) for key, value in recipe.settings.items()}
+        measured = {f"{key} (result)" if key in swept else key: value for key, value in numbers.items()}
+        rows.append({**swept, **measured, "run": ledger.folder.name})
+    return Outcome(table=summary.write(rows, list(recipes[0].settings), folder))
 
 
 def _cell(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else json.dumps(value)
 
 
-def _name(plan: Plan) -> str:
+def _name(recipe: Recipe) -> str:
     """A folder name that shows the swept values and that no other values share."""
-    shown = ",".join(f"{key.rpartition('.')[2]}={_cell(value)}" for key, value in plan.settings.items())
-    return re.sub(r"[^\w.,=-]+", "_", shown, flags=re.ASCII)[:80] + "-" + digest(plan.settings)[:6]
+    shown = ",".join(f"{key.rpartition('.')[2]}={_cell(value)}" for key, value in recipe.settings.items())
+    return re.sub(r"[^\w.,=-]+", "_", shown, flags=re.ASCII)[:80] + "-" + digest(recipe.settings)[:6]
 
 
 def _take_own_gpu() -> None:
