@@ -35,7 +35,6 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Any other argument, as seed=1 or model.dtype=bfloat16."),
 ]
-SCORES_FILES = (".json", ".csv", ".html", ".png", ".svg", ".pdf")
 
 
 def main() -> None:
@@ -130,7 +129,7 @@ def explain(
 ) -> None:
     """Show which parts of a text caused the output."""
     step = {"call": method, "text": text, **_given(target=target, foil=foil, units=units)}
-    _ask(model, {"scores": step}, _changes(settings, "scores"), out, SCORES_FILES)
+    _ask(model, {"scores": step}, _changes(settings, "scores"), out)
 
 
 @app.command()
@@ -161,7 +160,7 @@ def query(
         "index": {"call": "GradientIndex", "path": folder},
         "scores": {"call": "index.query", "query": text, "k": k, "target": target, "foil": foil},
     }
-    _ask(model, steps, _changes(settings, "scores"), out, SCORES_FILES)
+    _ask(model, steps, _changes(settings, "scores"), out)
 
 
 @app.command()
@@ -245,8 +244,10 @@ def _ask(
     suffixes: tuple[str, ...] = (),
 ) -> Any:
     """Run steps without a folder; print the last one's result and save it."""
+    from mechx.core.scores import SUFFIXES
+
     for path in out or []:
-        check_choice("file type", path.suffix.lower(), suffixes)
+        check_choice("file type", path.suffix.lower(), suffixes or SUFFIXES)
     outcome = mechx.run_experiment({"model": model, "steps": steps}, changes=changes)
     result = outcome[list(steps)[-1]]
     _print(result)

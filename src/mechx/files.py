@@ -48,7 +48,7 @@ def reading(path: PathLike) -> Iterator[None]:
     except OSError as error:
         raise MechxError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise MechxError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+        raise MechxError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def read_text(path: PathLike) -> str:

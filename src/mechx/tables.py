@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mechx.errors import MechxError, unknown
-from mechx.files import PathLike, reading
+from mechx.files import PathLike, expand, reading
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SEPARATORS = (", ", "; ", ",", "\t", ";", "|")
@@ -77,7 +77,7 @@ def read_table(path: PathLike, required: Sequence[str], optional: Sequence[str] 
 
 def stream_table(path: PathLike, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
     """The rows of `read_table`, one at a time. Only a .json file is held in memory whole."""
-    file, columns = Path(path), _Columns(required, optional)
+    file, columns = expand(path), _Columns(required, optional)
     suffix = file.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods"):
         raise MechxError(f"{file} is a workbook. Save the sheet as CSV UTF-8.")

@@ -1,5 +1,5 @@
 from functools import partial
-from itertools import combinations
+from itertools import combinations, compress
 
 import pytest
 from tiny import snapshot, tiny_model, tiny_task
@@ -7,6 +7,8 @@ from tiny import snapshot, tiny_model, tiny_task
 import mechx
 from mechx.circuits import engine
 from mechx.circuits.scope import graph_of
+from mechx.circuits.variants import variants_of
+from mechx.tasks.encoding import encode_task
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral"])
@@ -61,3 +63,30 @@ def test_neurons_and_seeds_whatever_fits_in_memory(ablation, monkeypatch):
 def test_bad_sizes(options, message):
     with pytest.raises(mechx.MechxError, match=message):
         mechx.discover(tiny_model(), tiny_task(), **options)
+
+
+def test_variants_keep_the_template_and_what_is_equal():
+    model = tiny_model()
+    pairs = encode_task(model, tiny_task(12))
+    variants = variants_of(model, pairs, seed=0)
+    assert len(set(variants) - set(pairs)) > 100 and variants == variants_of(model, pairs, seed=0)
+
+    def outline(pair):
+        tokens = pair.clean + pair.corrupt
+        return tuple(map(tokens.index, tokens))
+
+    assert set(map(outline, variants)) <= set(map(outline, pairs))
+    constant = [len(set(tokens)) == 1 for tokens in zip(*(pair.clean for pair in pairs), strict=True)]
+    for pair in variants:
+        assert list(compress(pair.clean, constant)) == list(compress(pairs[0].clean, constant))
+
+
+def test_no_variants_without_a_template_or_a_need():
+    model = tiny_model()
+    unlike = [
+        ("The war lasted from the", "The year lasted from the"),
+        ("Ben met at a", "Ben went at a"),
+    ]
+    task = mechx.Task({"clean": clean, "corrupt": corrupt} for clean, corrupt in unlike)
+    assert variants_of(model, encode_task(model, task), 0) == []
+    assert variants_of(model, encode_task(model, tiny_task(12)) * 100, 0) == []

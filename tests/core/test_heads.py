@@ -32,7 +32,8 @@ def test_a_regression_head_has_no_probabilities():
     with pytest.raises(MechxError, match="regression head"):
         mechx.check_task(model, task)
     assert mechx.patch(model, task, "mlp", metric=lambda logits, pairs: logits[:, 0]).values.any()
-    assert "regression head" in mechx.report(model, PAIR["clean"]).omitted["heads"]
+    report = mechx.report(model, PAIR["clean"])
+    assert "regression head" in report.omitted["heads"] and "The output is" in report._repr_html_()
     two = tiny_model("bert-classifier", problem_type="regression")
     assert list(mechx.check_task(two, mechx.Task([{**PAIR, "wrong": 1}])).clean) == ["logit_diff"]
 

@@ -78,3 +78,18 @@ def test_one_rule_for_the_leading_space(method):
             method(model, prompt, "Paris")
     for prompt, answer in [("It is 3.", "14"), ("東京", "は"), ("Answer:\n", "Paris"), ("a[MASK]", "Paris")]:
         method(model, prompt, answer)
+
+
+def test_a_tilde_is_the_home_folder_everywhere(tmp_path, monkeypatch):
+    model, home = tiny_model(), tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(tmp_path)
+    (home / "texts.csv").write_text("text\na school\nthe park\n")
+    mechx.GradientIndex.build(model, "~/texts.csv", "~/gradients")
+    mechx.TextIndex.build("~/texts.csv", "~/words")
+    mechx.acdc(model, tiny_task(), threshold=0.1, checkpoint="~/search.json").save("~/circuit.json")
+    assert len(mechx.GradientIndex(model, "~/gradients")) == len(mechx.TextIndex("~/words")) == 2
+    assert mechx.load("~/circuit.json").method == "acdc" and list(tmp_path.iterdir()) == [home]
+    with pytest.raises(MechxError, match="another threshold"):
+        mechx.acdc(model, tiny_task(), threshold=0.2, checkpoint="~/search.json")

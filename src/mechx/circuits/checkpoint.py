@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ class Checkpoint:
     """Refuses to resume a search on another model, task or options."""
 
     def __init__(self, path: files.PathLike, study: Study, options: dict[str, Any]) -> None:
-        self.path = Path(path)
+        self.path = files.expand(path)
         tokens = hashlib.sha256(repr(study.pairs).encode()).hexdigest()
         search = {"model": study.model.fingerprint(), "task": tokens, **options}
         self.search = json.loads(json.dumps(search, default=files.plain))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT_VERSION = 1
+SUFFIXES = (".json", ".csv", ".html", ".png", ".svg", ".pdf")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -97,7 +98,7 @@ class Scores:
     def save(self, path: files.PathLike) -> None:
         """Write .json (which `mechx.load` reads back), .csv, .html, .png, .svg or .pdf."""
         suffix = Path(path).suffix.lower()
-        check_choice("file type", suffix, (".json", ".csv", ".html", ".png", ".svg", ".pdf"))
+        check_choice("file type", suffix, SUFFIXES)
         if suffix == ".json":
             files.write_json(
                 path, "scores", FORMAT_VERSION, {f.name: getattr(self, f.name) for f in fields(self)}

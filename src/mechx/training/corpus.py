@@ -153,7 +153,7 @@ def _documents(corpus: Any, columns: Mapping[str, str]) -> Iterator[Document]:
 
 
 def _from_path(given: files.PathLike, columns: Mapping[str, str]) -> Iterator[Document]:
-    path = Path(given)
+    path = files.expand(given)
     if not str(given) or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long text)
         raise MechxError(f"No file or folder {str(given)[:80]!r}. To pass texts, put them in a list.")
     if not path.is_dir():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ class GradientIndex:
 
     def __init__(self, model: Model, path: files.PathLike, *, batch_size: int | None = None) -> None:
         check_model(model)
-        self.model, self.path = model, Path(path).absolute()
+        self.model, self.path = model, files.expand(path).absolute()
         manifest = folders.read_manifest(self.path, KIND, shards.FORMAT_VERSION)
         with files.parsing(self.path / folders.MANIFEST):
             self._identity, self.settings = manifest["model"], dict(manifest["settings"])
@@ -81,7 +80,7 @@ class GradientIndex:
             "seed": seed,
             "parameters": engine.names,
         }
-        Builder(engine, Path(path), identify(model), settings, progress).add(
+        Builder(engine, files.expand(path), identify(model), settings, progress).add(
             read_corpus(corpus, columns), True
         )
         return cls(model, path, batch_size=batch_size)

@@ -29,7 +29,7 @@ class TextIndex:
     def __init__(self, path: files.PathLike) -> None:
         import tantivy
 
-        self.path = Path(path)
+        self.path = files.expand(path)
         manifest = folders.read_manifest(self.path, KIND, FORMAT_VERSION)
         with files.parsing(self.path):
             self._digest, self._count = manifest["corpus"], manifest["documents"]
@@ -44,7 +44,7 @@ class TextIndex:
         cls, corpus: Corpus, path: files.PathLike, *, columns: Columns = None, progress: bool = True
     ) -> "TextIndex":
         """Index a corpus in the folder `path`, or open the index that is already there for it."""
-        return _build(read_corpus(corpus, columns), Path(path), text_of, progress)
+        return _build(read_corpus(corpus, columns), files.expand(path), text_of, progress)
 
     def __len__(self) -> int:
         return self._count

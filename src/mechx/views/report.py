@@ -71,12 +71,16 @@ def _verdict(effect: float, chance: float, error: float) -> str:
 
 def _words(report: "Report") -> tuple[str, str, tuple[str, ...]]:
     words, curve = report["words"], report["words_check"]
+    raw = words.info.get("raw_output")  # of a regression head
+    measure = "output" if raw else "log-probability"
     check = (
-        f"Deleting them from the best down leaves a mean log-probability{' gap' * bool(words.foil)} of "
+        f"Deleting them from the best down leaves a mean {measure}{' gap' * bool(words.foil)} of "
         f"{curve.auc:.3g}; in random order, {curve.random_auc:.3g}. "
     ) + _verdict(curve.gain, 0, curve.gain_error)
     standing = f"The answer has a probability of {math.exp(min(0, words.value)):.2g} a token."
-    if words.foil:
+    if raw:
+        standing = f"The output{' gap' * bool(words.foil)} is {words.value:.3g}."
+    elif words.foil:
         preferred = "answer" if words.value > 0 else "foil"
         standing = f"The model prefers the {preferred}, by {abs(words.value):.3g} nats a token."
     return (
