@@ -95,12 +95,10 @@ def sent(results: dict, gradients: bool = False) -> Seconds:
     model, calls = results["model"], []
 
     def note(_, __, inputs: dict) -> None:
-        mask, decoder = inputs["attention_mask"], inputs.get("decoder_input_ids")
-        packed = mask.ndim == 4
-        tokens = (
-            inputs["input_ids"].numel() if packed else int(mask[:, -inputs["input_ids"].shape[1] :].sum())
-        )
-        calls.append((tokens, len(mask), 0 if decoder is None else decoder.shape[1]))
+        ids, mask, decoder = map(inputs.get, ("input_ids", "attention_mask", "decoder_input_ids"))
+        padded = mask is not None and mask.ndim == 2
+        tokens = int(mask[:, -ids.shape[1] :].sum()) if padded else ids.numel()
+        calls.append((tokens, len(ids), 0 if decoder is None else decoder.shape[1]))
 
     def seconds() -> float:
         tokens, rows = sum(call[0] for call in calls), sum(call[1] for call in calls)

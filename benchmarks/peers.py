@@ -27,7 +27,11 @@ def auto_circuit_seconds(model: str, lines: str) -> dict[str, float]:
     with NamedTemporaryFile("w") as file:
         print(lines, file=file, flush=True)
         command = [python, Path(__file__).with_name("peer_auto_circuit.py"), model, file.name]
-        return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+        return json.loads(
+            subprocess.check_output(command, text=True, env=os.environ | {"TQDM_DISABLE": "1"}).splitlines()[
+                -1
+            ]
+        )
 
 
 def as_lines(task: mechx.Task) -> str:
