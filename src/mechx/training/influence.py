@@ -130,8 +130,8 @@ def _highlights(
         subsets = [[examples[row] for row in rows] for rows in chosen]
         again = [Products.zeros(subset, 1, 1, by_token=True) for subset in subsets]
         for scorer in scorers() if count else ():
-            for query, subset, products in zip(queries, subsets, again, strict=True):
-                scorer.add_to(products, [query], subset, lambda *_: None)
+            for place, (subset, products) in enumerate(zip(subsets, again, strict=True)):
+                scorer.add_one(products, queries, place, subset)
         parts = [[tokens[0] for tokens in products.by_token or ()] for products in again]
     return [
         {row: token_parts(model, examples[row], p, column[row]) for row, p in zip(rows, split, strict=True)}

@@ -41,6 +41,7 @@ class Scorer:
     curvatures: list[Curvature] | None = None
     cosine: bool = False
     weight: float = 1.0
+    solved: list[Gradient] | None = None  # the directions of all the queries, where they were costly
 
     def tokens_are_cheap(self, queries: Sequence[Query]) -> bool:
         """Whether splitting every score by token costs about as much as the scores alone."""
@@ -63,6 +64,18 @@ class Scorer:
             self.add_products(
                 found, group, directions, examples, lambda n: advance(n / len(groups), "scores")
             )
+            if self.curvatures and len(groups) == 1:
+                self.solved = directions
+
+    def add_one(
+        self, found: Products, queries: Sequence[Query], place: int, examples: Sequence[Example]
+    ) -> None:
+        """For one of the queries that were last scored."""
+        if self.solved is None:
+            directions = self._directions(queries[place : place + 1], found.by_token is not None)
+        else:
+            directions = [Dense(direction.written_out()[place : place + 1]) for direction in self.solved]
+        self.add_products(found, slice(None), directions, examples, lambda _: None)
 
     def add_products(
         self,
