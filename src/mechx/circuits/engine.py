@@ -16,7 +16,7 @@ from mechx.circuits.ablation import Ablation
 from mechx.circuits.plan import Plan, Stage
 from mechx.core.attention import KEY, QUERY, VALUE, with_prefix
 from mechx.core.batching import memory_budget, variants_at_once, wide
-from mechx.core.kernels import stack
+from mechx.core.kernels import Mixture, stack
 from mechx.core.network import Network, Point, Trace, prefix_of
 from mechx.tasks.batch import Batch
 
@@ -153,15 +153,14 @@ class _Pass:
         senders = sorted(set().union(*distinct))
         is_dense = sum(map(len, distinct)) > ADDS_PER_SENDER * len(senders)
         if senders and not self.inputs and (is_dense or self.gates is not None):
-            stacked = torch.stack([self.differences[sender][0, :tokens] for sender in senders])
+            stacked = torch.stack([_first(self.differences[sender], tokens) for sender in senders])
             if self.gates is None:
                 weights = torch.tensor([[s in kept for s in senders] for kept in map(set, sources)])
             else:
                 weights = self.gates[list(receivers)][:, senders]
             stream = wide(self.engine.stream(stage)[0, :tokens])
-            return torch.addmm(stream.flatten(), weights.to(stacked), stacked.flatten(1)).view(
-                -1, 1, *stream.shape
-            )
+            mixed = Mixture.apply(stream.flatten(), weights.to(stacked), stacked.flatten(1))
+            return mixed.view(-1, 1, *stream.shape)
         own = {kept for receiver, kept in zip(receivers, sources, strict=True) if receiver not in self.inputs}
         heard = {
             kept: self.engine.hear(stage, map(self.differences.__getitem__, kept), tokens) for kept in own
@@ -219,6 +218,11 @@ class _Pass:
             self.new.differences.update(
                 zip((stage.senders[h] for h in heads), differences.unbind(), strict=True)
             )
+
+
+def _first(x: Tensor, tokens: int) -> Tensor:
+    """Autograd fills and copies a whole tensor for each slice, even one that drops nothing."""
+    return x if x.shape[1] == tokens else x[:, :tokens]
 
 
 def _grouped(items: Sequence[int], keys: Sequence[int]) -> dict[int, list[int]]:

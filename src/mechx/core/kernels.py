@@ -107,6 +107,20 @@ class FrozenLinear(torch.autograd.Function):
         return linear(gradient, ctx.weight.T), None, None, None
 
 
+class Mixture(torch.autograd.Function):
+    """`base + weights @ rows`, with gradients for both factors."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, rows)
+        return linear(weights, rows.T, base)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+        weights, rows = ctx.saved_tensors
+        return None, linear(gradient, rows), linear(weights.T, gradient.contiguous().T)
+
+
 class FastLinear(TorchFunctionMode):
     """While active, the model's own `Linear` and `Conv1D` layers run on `linear`."""
 
