@@ -180,9 +180,7 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
             ioi(32),
             as_config=False,
         ),
-        "smol-320": Case(
-            "SmolLM2-135M, 320 pairs", SMOL, on_tasks(f"{core} mlps"), ioi(320), as_config=False
-        ),
+        "smol-320": Case("SmolLM2-135M, 320 pairs", SMOL, on_tasks(core), ioi(320), as_config=False),
         "gpt2-320": Case("GPT-2, 320 pairs", "gpt2", on_tasks(f"{core} heads"), ioi(320), as_config=False),
         "bert": Case(
             "BERT, a masked word among 20",
@@ -228,13 +226,13 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
             ],
         ),
         "corpus": Case(
-            "distilgpt2, 32 uneven texts", "distilgpt2", on_corpus(passages[:32], passages[-2:], True)
+            "distilgpt2, 16 uneven texts", "distilgpt2", on_corpus(passages[:16], passages[-2:], True)
         ),
-        "corpus-320": Case(
-            "distilgpt2, 320 uneven texts",
+        "corpus-160": Case(
+            "distilgpt2, 160 uneven texts",
             "distilgpt2",
             [
-                *on_corpus(passages[:320], passages[-2:], False),
+                *on_corpus(passages[:160], passages[-2:], False),
                 Job(
                     "words",
                     "TextIndex.build",

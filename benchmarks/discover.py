@@ -3,7 +3,7 @@
     python benchmarks/discover.py [ioi] [greater_than] [--keep FOLDER]
 
 ACDC takes a threshold, not a size, so its KL is interpolated between the runs on each side, on log axes.
-Those runs take a quarter of an hour on two cores; `--keep` holds their checkpoints for the next time.
+Those runs take over an hour on two cores; `--keep` holds their checkpoints for the next time.
 """
 
 import argparse
@@ -18,7 +18,10 @@ from mechx.circuits import selection
 from mechx.circuits.circuit import named
 
 SIZES = (100, 250, 1000)
-THRESHOLDS = {"ioi": (0.0575, 0.022, 0.01), "greater_than": (0.004, 0.002, 0.0005, 0.0001)}
+THRESHOLDS = {
+    "ioi": (0.0575, 0.022, 0.01, 0.0009, 0.0004),
+    "greater_than": (0.004, 0.002, 0.0005, 0.0001, 0.00002),
+}
 
 
 def best_of_scores(model: mechx.Model, held_out: mechx.Task, every: list[mechx.Scores], size: int) -> float:

@@ -11,7 +11,7 @@ import torch
 from accelerate import dispatch_model
 from devices.gpus import Emulation, Waits, gpus
 from devices.methods import NAMES, TASK, TEXT, Calls, chat_tokenizer, plain
-from tiny import tiny_hf, tokenizer
+from tiny import tiny_hf, tiny_task, tokenizer
 
 import mechx
 
@@ -87,8 +87,18 @@ def test_a_method_gives_what_it_gives_on_the_cpu(family, place, name, tmp_path):
         assert np.isfinite(ours).all() and ours == pytest.approx(theirs, abs=share * np.abs(theirs).max())
 
 
-def test_offloaded_weights_count_in_the_fingerprint(tmp_path):
-    assert placed_model("llama", "CPU and disk", tmp_path).fingerprint() == plain("llama").fingerprint()
+def test_a_checkpoint_sees_offloaded_weights(tmp_path):
+    def search(change):
+        hf = tiny_hf("llama")
+        hf.model.layers[1].mlp.up_proj.weight.data[0, 0] += change
+        rest = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+        places = {"model.layers.1": "disk", **dict.fromkeys(rest, "cpu")}
+        model = mechx.Model(dispatch_model(hf, places, offload_dir=tmp_path / str(change)), tokenizer())
+        return mechx.acdc(model, tiny_task(), threshold=0.1, checkpoint=tmp_path / "search.json")
+
+    assert search(0) == search(0.0)
+    with pytest.raises(mechx.MechxError, match="another model on disk"):
+        search(1)
 
 
 def test_no_method_is_left_out():

@@ -13,6 +13,7 @@ from mechx.errors import MechxError
 from mechx.tasks.study import Study
 
 FORMAT_VERSION = 1
+OFFLOADED = "model on disk"  # a field that files may lack, as is the probe
 PROBE_PAIRS, PROBE_SLACK = 8, 1e-3
 
 
@@ -31,6 +32,7 @@ class Checkpoint:
         self.path = files.expand(path)
         tokens = hashlib.sha256(repr(study.pairs).encode()).hexdigest()
         search = {"model": study.model.fingerprint(), "task": tokens, **options}
+        search[OFFLOADED] = study.model.fingerprint(offloaded=True)
         self.search = json.loads(json.dumps(search, default=files.plain))
         self.probe = _probe(study) if study.metric.function else []
 
@@ -39,7 +41,8 @@ class Checkpoint:
             return Settled()
         body = files.open_document(files.read_json(self.path), "checkpoint", FORMAT_VERSION, self.path)
         with files.parsing(self.path):
-            differing = [key for key, value in self.search.items() if body["search"].get(key) != value]
+            recorded = {OFFLOADED: self.search[OFFLOADED], **body["search"]}
+            differing = [key for key, value in self.search.items() if recorded.get(key) != value]
             if not differing and not np.allclose(
                 body.get("probe", self.probe), self.probe, PROBE_SLACK, 1e-6
             ):

@@ -127,14 +127,18 @@ class Model:
         reserved = getattr(table, "padding_idx", None)  # RoBERTa counts positions from its padding id
         return limit if limit is None or reserved is None else limit - reserved - 1
 
-    def fingerprint(self) -> str:
-        """A hash of the weights, by each row's bits summed as integers: fast, and exact on any device."""
+    def fingerprint(self, offloaded: bool = False) -> str:
+        """A hash of the weights in memory, or else of the `offloaded` ones.
+
+        Each row's bits are summed as integers, which is fast, and exact on any device.
+        """
         digest = hashlib.sha256()
         for name, parameter in self.hf.named_parameters():
             digest.update(f"{name}{tuple(parameter.shape)}".encode())
-            values = _offloaded(self.hf, name) if parameter.is_meta else parameter.detach()
-            words = torch.atleast_1d(values).view(WORDS[values.itemsize])
-            digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
+            if parameter.is_meta == offloaded:
+                values = _offloaded(self.hf, name) if offloaded else parameter.detach()
+                words = torch.atleast_1d(values).view(WORDS[values.itemsize])
+                digest.update(words.sum(-1, dtype=words.dtype).cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def encode(self, text: str) -> list[int]:
