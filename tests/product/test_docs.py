@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mechx.experiment.config import read_plans
+from mechx.experiment.config import read_recipes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -26,7 +26,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         if title:
             Path(title).write_text(code, encoding="utf-8")
             if language == "yaml":
-                assert read_plans(title, {})
+                assert read_recipes(title, {})
         elif language == "python":
             exec(compile("\n" * text.count("\n", 0, block.start(3)) + code, page, "exec"), names)
 
@@ -39,4 +39,4 @@ def test_links_lead_to_files(page):
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("experiments/*.yaml")), ids=name_of)
 def test_shipped_configs_are_valid(config):
-    assert read_plans(config, {})
+    assert read_recipes(config, {})
