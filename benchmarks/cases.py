@@ -181,7 +181,7 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
             as_config=False,
         ),
         "smol-320": Case("SmolLM2-135M, 320 pairs", SMOL, on_tasks(core), ioi(320), as_config=False),
-        "gpt2-320": Case("GPT-2, 320 pairs", "gpt2", on_tasks(f"{core} heads"), ioi(320), as_config=False),
+        "gpt2-320": Case("GPT-2, 320 pairs", "gpt2", on_tasks(f"{core} mlps"), ioi(320), as_config=False),
         "bert": Case(
             "BERT, a masked word among 20",
             "google-bert/bert-base-uncased",

@@ -2,7 +2,7 @@
 
     python benchmarks/discover.py [ioi] [greater_than] [--keep FOLDER]
 
-ACDC takes a threshold, not a size, so its KL is interpolated between the runs on each side, on log axes.
+ACDC takes a threshold, not a size, so its KL is read off the line through the nearest runs, on log axes.
 Those runs take over an hour on two cores; `--keep` holds their checkpoints for the next time.
 """
 
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import reference
 from harness import measure
+from scipy.interpolate import make_interp_spline
 
 import mechx
 from mechx.circuits import selection
@@ -74,7 +75,7 @@ def baselines(model: mechx.Model, name: str, task: mechx.Task, held_out: mechx.T
     print(f"{name}: ACDC's sizes {sizes}, KL {np.round(kl, 4)}")
     scores = [mechx.eap(model, task, metric=metric) for metric in ("kl", "logit_diff")]
     for size in SIZES:
-        acdc = np.exp(np.interp(np.log(size), np.log(sizes), np.log(kl), left=np.nan, right=np.nan))
+        acdc = np.exp(make_interp_spline(np.log(sizes), np.log(kl), k=1)(np.log(size)))
         scored = best_of_scores(model, held_out, scores, size)
         print(f"{name}, {size} edges: ACDC {acdc:.4f}, EAP-IG {scored:.4f}")
     ranked = {"ACDC": found, "EAP-IG, KL": scores[0], "EAP-IG, logit difference": scores[1]}
