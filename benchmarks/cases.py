@@ -226,11 +226,11 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
             ],
         ),
         "corpus": Case(
-            "distilgpt2, 16 uneven texts", "distilgpt2", on_corpus(passages[:16], passages[-2:], True)
+            "pythia-70m, 16 uneven texts", PYTHIA, on_corpus(passages[:16], passages[-2:], True)
         ),
         "corpus-160": Case(
-            "distilgpt2, 160 uneven texts",
-            "distilgpt2",
+            "pythia-70m, 160 uneven texts",
+            PYTHIA,
             [
                 *on_corpus(passages[:160], passages[-2:], False),
                 Job(

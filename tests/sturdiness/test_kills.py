@@ -44,11 +44,11 @@ def finished(folder, whole):
 
 
 def same(path, other):
-    """A resumed search may sum in another order."""
+    """A resumed search may sum in another order, which also changes the hashes of its files."""
     if path.suffix not in (".json", ".checkpoint"):
         return path.read_bytes() == other.read_bytes()
     near = json.loads(other.read_text(), parse_float=lambda text: pytest.approx(float(text), abs=1e-5))
-    return json.loads(path.read_text()) == near
+    return json.loads(path.read_text()) | {"hashes": None} == near | {"hashes": None}
 
 
 def endure(undisturbed, name, hardships):
