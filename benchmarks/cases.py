@@ -114,7 +114,7 @@ def on_text(text: str, names: str, budget: int, **shared) -> list[Job]:
         ),
         Job("attention", "attention", given, forward, peers.attention_weights),
         Job("rollout", "attention_rollout", given, forward, peers.attention_weights),
-        Job("flow", "attention_flow", given, forward),
+        Job("flow", "attention_flow", given, forward, peers.networkx_flow),
         Job("deletion", "deletion_curve", {"scores": step("shap")}, forward),
         Job("insertion", "insertion_curve", {"scores": step("shap")}, forward),
         Job("table", "side_by_side", {"scores": [step("shap"), step("lime"), step("saliency")]}),
@@ -225,9 +225,7 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
                 Job("compared", "compare_methods", {"data": sentences[:2]}, shown="2 texts"),
             ],
         ),
-        "corpus": Case(
-            "pythia-70m, 16 uneven texts", PYTHIA, on_corpus(passages[:16], passages[-2:], True)
-        ),
+        "corpus": Case("pythia-70m, 16 uneven texts", PYTHIA, on_corpus(passages[:16], passages[-2:], True)),
         "corpus-160": Case(
             "pythia-70m, 160 uneven texts",
             PYTHIA,

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import networkx
 import numpy as np
 import peer_kronfluence
 import torch
@@ -27,11 +28,8 @@ def auto_circuit_seconds(model: str, lines: str) -> dict[str, float]:
     with NamedTemporaryFile("w") as file:
         print(lines, file=file, flush=True)
         command = [python, Path(__file__).with_name("peer_auto_circuit.py"), model, file.name]
-        return json.loads(
-            subprocess.check_output(command, text=True, env=os.environ | {"TQDM_DISABLE": "1"}).splitlines()[
-                -1
-            ]
-        )
+        printed = subprocess.check_output(command, text=True, env=os.environ | {"TQDM_DISABLE": "1"})
+    return json.loads(printed.splitlines()[-1])
 
 
 def as_lines(task: mechx.Task) -> str:
@@ -187,13 +185,30 @@ def captum_gradients(method: str):
     return run
 
 
-def attention_weights(results, arguments):
-    """The plain model's own, which is all that a viewer of attention asks of it."""
+def _attention(results, arguments):
     model = results["model"]
     hf, ids = copy.deepcopy(model.hf.base_model), torch.tensor([model.encode(arguments["text"])])
     hf.set_attn_implementation("eager")
     with torch.no_grad():
-        return "transformers", measure(partial(hf, ids, output_attentions=True), 3).seconds
+        return measure(partial(hf, ids, output_attentions=True), 3)
+
+
+def attention_weights(results, arguments):
+    """The plain model's own, which is all that a viewer of attention asks of it."""
+    return "transformers", _attention(results, arguments).seconds
+
+
+def networkx_flow(results, arguments):
+    """Each token is one maximum flow, so the middle one is timed, and scaled."""
+    weights = _attention(results, arguments).result.attentions
+    graph, count = networkx.DiGraph(), weights[0].shape[-1]
+    for level, layer in enumerate(weights):
+        mixed = (layer[0].mean(dim=0).numpy() + np.eye(count)) / 2
+        graph.add_edges_from(
+            ((level + 1, i), (level, j), {"capacity": c}) for (i, j), c in np.ndenumerate(mixed) if c
+        )
+    solve = partial(networkx.maximum_flow_value, graph, (len(weights), count - 1), (0, count // 2))
+    return "networkx", count * measure(solve).seconds
 
 
 def kronfluence(results, arguments):

@@ -1,5 +1,6 @@
 """`evaluate`, `necessity` and `eap` against the naive circuit model."""
 
+import copy
 import gc
 import random
 
@@ -233,6 +234,16 @@ def test_real_models_from_all_edges_to_none(name):
     assert mechx.evaluate(model, task, [full, empty], metric="logit_diff") == pytest.approx(
         expected, abs=0.02
     )
+
+
+def test_a_model_that_magnifies_rounding_agrees_with_itself_in_fp64():
+    model = pretrained("EleutherAI/pythia-70m")
+    precise, task = (
+        mechx.Model(copy.deepcopy(model.hf).double(), model.tokenizer),
+        mechx.tasks.ioi(model, n=3),
+    )
+    expected = mechx.eap(precise, task, steps=1).values
+    assert abs(mechx.eap(model, task, steps=1).values - expected).max() < 0.03 * abs(expected).max()
 
 
 def test_gradients_work_inside_inference_mode():

@@ -13,8 +13,7 @@ from mechx.core.layout import Layout
 from mechx.core.network import Network
 
 PROBE_TOKENS = 8
-TOLERANCE = {torch.float64: 1e-5, torch.float32: 2e-4}  # relative
-HALF_TOLERANCE = 0.02
+TOLERANCE, HALF_TOLERANCE = 2e-4, 0.02  # relative; in fp64 too, transformers takes a softmax in fp32
 WRONG_PARTS = (AttributeError, TypeError, ValueError, IndexError, RuntimeError)
 
 
@@ -41,7 +40,7 @@ def examine(hf: Any, device: torch.device) -> Anatomy:
         except WRONG_PARTS as failure:
             problem = f"it looks like {name}, but does not run like it ({failure})"
             continue
-        if error <= TOLERANCE.get(hf.dtype, HALF_TOLERANCE):
+        if error <= (TOLERANCE if hf.dtype.itemsize >= 4 else HALF_TOLERANCE):
             return Anatomy(family, causal)
         problem = f"it looks like {name}, but its parts do not add up to its own output (off by {error:.2g})"
     return Anatomy(problem=problem)
