@@ -164,7 +164,7 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
         "pythia-320": Case(
             "pythia-70m, 320 pairs",
             PYTHIA,
-            on_tasks(f"{core} assess heads {cheap} check curve acdc necessity explore d100"),
+            on_tasks(f"{core} assess heads {cheap} check curve acdc necessity explore d250"),
             ioi(320),
         ),
         "long": Case(
@@ -181,7 +181,9 @@ def cases(prose: str, sentences: list[str]) -> dict[str, Case]:
             as_config=False,
         ),
         "smol-320": Case("SmolLM2-135M, 320 pairs", SMOL, on_tasks(core), ioi(320), as_config=False),
-        "gpt2-320": Case("GPT-2, 320 pairs", "gpt2", on_tasks(f"{core} mlps"), ioi(320), as_config=False),
+        "gpt2-320": Case(
+            "GPT-2, 320 pairs", "gpt2", on_tasks(f"{core} heads d250"), ioi(320), as_config=False
+        ),
         "bert": Case(
             "BERT, a masked word among 20",
             "google-bert/bert-base-uncased",
