@@ -22,7 +22,7 @@ from harness import Timing, measure
 import mechx
 from mechx.tables import read_table
 
-REPEAT_BELOW = 1.5  # seconds; a first call may import a library
+REPEAT_BELOW = 3  # seconds; a first call may import a library
 
 
 def python_call(call: str, given: dict, results: dict, folder: Path):
@@ -77,6 +77,7 @@ def time_config(case: Case, folder: Path) -> list[float]:
 def run_case(case: Case, with_peers: bool) -> list[str]:
     """Peers go last, so that they add nothing to our peak memory."""
     results = {"model": mechx.Model(case.model)}
+    results["model"].encode("a")  # the tokenizer is loaded at its first use
     with TemporaryDirectory() as first, TemporaryDirectory() as second:
         for name, spec in case.inputs.items():
             arguments = {key: value for key, value in spec.items() if key != "call"}

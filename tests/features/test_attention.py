@@ -101,7 +101,7 @@ def test_no_attention_reaches_later_tokens():
 
     model = pretrained("EleutherAI/pythia-70m")
     ids = tuple(model.encode("The rain in Spain stays mainly in the plain, they say. " * 20)[:256])
-    (layers,) = look(Runner(model), [Look(Query(ids, (255,), (0,)), lambda patterns: patterns.layers)])
+    ((layers, _),) = look(Runner(model), [Look(Query(ids, (255,), (0,)), lambda patterns: patterns.layers)])
     assert layers.shape == (6, 256, 256) and not np.triu(layers, 1).any()
 
 

@@ -118,3 +118,19 @@ def test_refusals():
         mechx.integrated_gradients(tiny_model(), TEXT, target=" to", baseline="two words")
     with pytest.raises(MechxError, match="the most is 4,096"):
         mechx.integrated_gradients(tiny_model(), TEXT, steps=10**9)
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+@pytest.mark.parametrize("method", ["saliency", "gradient_x_input", "attention", "attention_rollout"])
+def test_the_prediction_is_explained_in_one_pass(family, method):
+    model, passes = tiny_model(family), []
+    texts = ["Tom went [MASK] the park", "[MASK] and Mary met at a [MASK] today", "The year [MASK]"]
+    with model.hf.register_forward_pre_hook(lambda *_: passes.append(1)):
+        found = mechx.explain_all(model, texts, method=method)
+    assert len(passes) == 1
+    for text, scores in zip(texts, found, strict=True):
+        ids = torch.tensor([model.encode(text)])
+        best = model.hf(ids).logits.argmax(dim=-1)
+        target = best[ids == model.tokenizer.mask_token_id].tolist() if model.kind == "masked" else int(best)
+        expected = getattr(mechx, method)(model, text, target=target)
+        assert scores.replay == expected.replay and scores.values == pytest.approx(expected.values, abs=1e-4)

@@ -45,7 +45,9 @@ def attention(
     """
     check_choice("way to combine", combine, ("mean", "max"))
     runner = Runner(model, batch_size, progress)
-    case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
+    case = yield from open_case(
+        runner, text, target, foil, units, fixed, by_token, max_new_tokens, one_pass=True
+    )
     _check_numbers("heads", heads, model.config.num_attention_heads)
 
     def summarise(patterns: Patterns) -> np.ndarray:
@@ -76,7 +78,9 @@ def attention_rollout(
     `occlusion`.
     """
     runner = Runner(model, batch_size, progress)
-    case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
+    case = yield from open_case(
+        runner, text, target, foil, units, fixed, by_token, max_new_tokens, one_pass=True
+    )
 
     def summarise(patterns: Patterns) -> np.ndarray:
         rows, layers = _graph(patterns)
@@ -109,7 +113,9 @@ def attention_flow(
     runner = Runner(model, batch_size, progress)
     if target is None and isinstance(model, Model):  # before the model is run for its answer
         _check_flow(model, len(Prompt.divide(model.tokenizer, text, units, fixed, None).ids), 1)
-    case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
+    case = yield from open_case(
+        runner, text, target, foil, units, fixed, by_token, max_new_tokens, one_pass=True
+    )
     _check_flow(model, len(case.queries(case.prompt.ids)[0].ids), len(case.target.answer))
 
     def summarise(patterns: Patterns) -> np.ndarray:
@@ -146,8 +152,9 @@ def _explain(
 ) -> Steps[Scores]:
     query = case.queries(case.prompt.ids)[0]
     query = query._replace(positions=query.positions[: len(case.target.answer)], picks=case.target.answer)
-    (rows,) = yield Request(look, case.runner, [Look(query, summarise, heads, combine)])
+    ((rows, picks),) = yield Request(look, case.runner, [Look(query, summarise, heads, combine)])
     case.calls += 1
+    case.settle(picks)
     per_token = (rows if case.by_token else rows.mean(axis=0, keepdims=True)).T.astype(float)
     values = case.prompt.shares @ per_token[case.places(query)]
     elsewhere = float(np.mean(per_token.sum(axis=0) - values.sum(axis=0)))

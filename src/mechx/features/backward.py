@@ -9,8 +9,9 @@ from torch import Tensor
 from mechx.core.batching import check_finite, wide
 from mechx.core.hooks import hooked
 from mechx.core.model import Model
-from mechx.features.forward import Query, in_batches, read_padded
+from mechx.features.forward import Query, in_batches, picks_of, read_padded
 from mechx.features.prefixes import SharedPrefix
+from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
 
 
@@ -27,6 +28,7 @@ class Probe(NamedTuple):
 class Slope(NamedTuple):
     value: np.ndarray  # [column]
     tokens: np.ndarray  # [token, column]: the gradient · (embedding − baseline); or [token, column, width]
+    picks: Ids = ()
 
 
 def along_path(runner: Runner, probes: list[Probe]) -> list[Slope]:
@@ -46,18 +48,19 @@ def _slopes(runner: Runner, probes: list[Probe], contract: bool) -> list[Slope]:
         for batch in in_batches(runner, [p.query for p in rest], "gradients", True, prefix.bytes_per_token):
             found.append((batch, *_backward(model, prefix, [rest[row] for row in batch], contract)))
     slopes = {}
-    for batch, values, tokens in found:
+    for batch, values, tokens, picks in found:
         values, tokens = check_finite(values, "the model's output").cpu().double(), tokens.cpu()
-        for row, value, slope in zip(batch, values.numpy(), tokens.numpy(), strict=True):
+        picked = picks_of([probes[row].query for row in batch], picks)
+        for row, value, slope, own in zip(batch, values.numpy(), tokens.numpy(), picked, strict=True):
             columns = probes[row].weights.shape[1]
             slope = np.concatenate([np.zeros((prefix.length, *slope.shape[1:]), slope.dtype), slope])
-            slopes[row] = Slope(value[:columns], slope[: len(probes[row].moving), :columns])
+            slopes[row] = Slope(value[:columns], slope[: len(probes[row].moving), :columns], own)
     return [slopes[row] for row in range(len(probes))]
 
 
 def _backward(
     model: Model, prefix: SharedPrefix, probes: list[Probe], contract: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     reader = model.hf.get_encoder() if model.kind == "seq2seq" else model.hf
     table = reader.get_input_embeddings()
     baselines = table(torch.tensor([[probe.baseline or 0] for probe in probes], device=model.device))
@@ -74,7 +77,7 @@ def _backward(
         return seen["point"].to(embedded.dtype, copy=True)
 
     with hooked(after={table: move}):
-        reads = read_padded(model, [probe.query for probe in probes], prefix.continued)
+        reads, picks = read_padded(model, [probe.query for probe in probes], prefix.continued)
     by_probe = torch.nn.utils.rnn.pad_sequence(
         list(reads.split([len(probe.weights) for probe in probes])), batch_first=True
     )
@@ -83,7 +86,7 @@ def _backward(
     for number, total in enumerate(values.sum(dim=0), 1):
         (gradient,) = torch.autograd.grad(total, seen["point"], retain_graph=number < values.shape[1])
         columns.append((gradient * seen["direction"]).sum(dim=-1) if contract else gradient)
-    return values.detach(), torch.stack(columns, dim=2)
+    return values.detach(), torch.stack(columns, dim=2), picks
 
 
 def _stack(matrices: list[Any], like: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -67,6 +67,10 @@ class Case:
 
     def queries(self, ids: tuple[int, ...], keep: np.ndarray | None = None) -> list[Query]:
         return self.target.queries(self.model, ids, find_blanks(self.model, self.prompt, ids, keep))
+
+    def settle(self, picks: tuple[int, ...]) -> None:
+        """Take the answer from what the first query picked, since it may have been left to the model."""
+        self.target = replace(self.target, answer=picks[: len(self.target.answer)])
 
     def places(self, query: Query) -> np.ndarray:
         """The position in `query` of each of the prompt's tokens."""
@@ -177,6 +181,7 @@ def open_case(
     max_new_tokens: int,
     replacement: str | None = None,
     scalarizer: Scalarizer | None = "log_prob",
+    one_pass: bool = False,
 ) -> Steps[Case]:
     """Check what the user gave, divide the prompt and settle the target."""
     model = runner.model
@@ -193,7 +198,7 @@ def open_case(
         if not prompt.templated:
             model.check_open_ended()
         if scalarizer == "log_prob":
-            chosen = yield from choose_target(runner, prompt, target, foil, max_new_tokens)
+            chosen = yield from choose_target(runner, prompt, target, foil, max_new_tokens, one_pass)
             return Case(runner, prompt, chosen, by_token)
         if model.kind in ("classifier", "masked"):
             raise MechxError(f"{model.name} writes no text to compare. Leave the scalarizer out.")

@@ -1,6 +1,7 @@
 """Running the model on rows of token ids, and reading only the outputs that are asked for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from mechx.progress import progress_bar
 Inputs = dict[str, Any]
 Places = Sequence[tuple[int, int]]  # (row, position)
 
+LIKELIEST = -1  # as a pick: whichever the model prefers in that same pass
+
 
 class Query(NamedTuple):
     """One sequence, and the token or class whose log-probability is read at each of some positions."""
@@ -32,6 +35,11 @@ class Query(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.ids) + len(self.decoder)
+
+
+class Reads(NamedTuple):
+    values: Tensor
+    picks: Tensor  # with LIKELIEST settled
 
 
 def in_batches(
@@ -70,11 +78,14 @@ def logits_at(model: Model, inputs: Inputs, places: Places, tail: Sequence[nn.Mo
 
 def read(
     model: Model, inputs: Inputs, places: Places, picks: list[int], tail: Sequence[nn.Module] = ()
-) -> Tensor:
+) -> Reads:
     """The log-probability of each pick at its place."""
     distinct = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    logits = output_values(head_of(model.hf), logits_at(model, inputs, list(distinct), tail))
-    return logits[[distinct[place] for place in places], picks]
+    logits, rows = logits_at(model, inputs, list(distinct), tail), [distinct[place] for place in places]
+    chosen = torch.tensor(picks, device=logits.device)
+    if LIKELIEST in picks:
+        chosen = chosen.where(chosen != LIKELIEST, logits.argmax(dim=-1)[rows])
+    return Reads(output_values(head_of(model.hf), logits)[rows, chosen], chosen)
 
 
 def read_padded(
@@ -82,11 +93,17 @@ def read_padded(
     queries: Sequence[Query],
     adapt: Callable[[Inputs], Inputs] = dict,
     tail: Sequence[nn.Module] = (),
-) -> Tensor:
+) -> Reads:
     """The reads of all the queries, end to end, from one padded batch."""
     places = [(row, position) for row, query in enumerate(queries) for position in query.positions]
     picks = [pick for query in queries for pick in query.picks]
     return read(model, adapt(padded(model, queries)), places, picks, tail)
+
+
+def picks_of(queries: Sequence[Query], picks: Tensor) -> list[Ids]:
+    """A batch's picks, query by query."""
+    rest = iter(picks.tolist())
+    return [tuple(islice(rest, len(query.picks))) for query in queries]
 
 
 def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, np.ndarray]:
@@ -97,13 +114,12 @@ def per_query(queries: Sequence[Query], reads: Sequence[Tensor]) -> dict[Query, 
 
 
 def predict(runner: Runner, queries: list[Query]) -> list[Ids]:
-    """The likeliest token or class at each position of each query."""
+    """Each query's picks, with LIKELIEST settled."""
     model, best = runner.model, dict[Query, Ids]()
     with model.session():
         for batch in in_batches(runner, queries, "predicting"):
             chosen = [queries[row] for row in batch]
-            places = [(row, position) for row, query in enumerate(chosen) for position in query.positions]
-            logits = check_finite(logits_at(model, padded(model, chosen), places), "the model's output")
-            picks = iter(logits.argmax(dim=-1).tolist())
-            best |= {query: tuple(next(picks) for _ in query.positions) for query in chosen}
+            values, picks = read_padded(model, chosen)
+            check_finite(values, "the model's output")
+            best.update(zip(chosen, picks_of(chosen, picks), strict=True))
     return [best[query] for query in queries]

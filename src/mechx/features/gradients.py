@@ -40,7 +40,9 @@ def saliency(
     The options are as for `occlusion`.
     """
     runner = Runner(model, batch_size, progress)
-    case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
+    case = yield from open_case(
+        runner, text, target, foil, units, fixed, by_token, max_new_tokens, one_pass=True
+    )
     (slope,) = yield from _slopes(case, whole_gradient, [1.0], None)
     norms = case.prompt.shares @ np.linalg.norm(slope.tokens, axis=-1)
     return case.scores(norms, value=float(slope.value.mean()), signed=False)
@@ -62,7 +64,9 @@ def gradient_x_input(
 ) -> Steps[Scores]:
     """The gradient at each token times its embedding, summed over a unit. Options are as for `occlusion`."""
     runner = Runner(model, batch_size, progress)
-    case = yield from open_case(runner, text, target, foil, units, fixed, by_token, max_new_tokens)
+    case = yield from open_case(
+        runner, text, target, foil, units, fixed, by_token, max_new_tokens, one_pass=True
+    )
     (slope,) = yield from _slopes(case, along_path, [1.0], None)
     return case.scores(case.prompt.shares @ slope.tokens, value=float(slope.value.mean()))
 
@@ -146,6 +150,7 @@ def _slopes(
         probes += [Probe(query, weight, moving, alpha, baseline) for alpha in alphas]
     found = yield Request(run, case.runner, probes)
     case.calls += len(alphas)
+    case.settle(found[0].picks)
     tokens = [slope.tokens[case.places(probe.query)] for probe, slope in zip(probes, found, strict=True)]
     moved = in_a_unit.reshape(-1, *[1] * (tokens[0].ndim - 1))
     points = (slice(point, None, len(alphas)) for point in range(len(alphas)))  # the target's and the foil's

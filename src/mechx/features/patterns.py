@@ -11,7 +11,8 @@ from mechx.core.batching import check_finite, memory_budget, wide
 from mechx.core.hooks import eager_attention, hooked
 from mechx.core.model import Model
 from mechx.errors import MechxError
-from mechx.features.forward import Query, in_batches, read_padded
+from mechx.features.forward import Query, in_batches, picks_of, read_padded
+from mechx.features.prompt import Ids
 from mechx.features.steps import Runner
 
 MOST_CPU_BYTES = 8_000_000_000
@@ -32,8 +33,8 @@ class Look(NamedTuple):
     combine: str = "mean"
 
 
-def look(runner: Runner, looks: list[Look]) -> list[np.ndarray]:
-    """Each look's summary. They all choose the same heads."""
+def look(runner: Runner, looks: list[Look]) -> list[tuple[np.ndarray, Ids]]:
+    """Each look's summary, and its query's picks. They all choose the same heads."""
     model, queries = runner.model, [item.query for item in looks]
     longest = max(query.length for query in queries)
     per_token = 4 * longest * (model.config.num_hidden_layers + 3 * model.config.num_attention_heads)
@@ -45,14 +46,15 @@ def look(runner: Runner, looks: list[Look]) -> list[np.ndarray]:
         )
     found = {}
     for batch in in_batches(runner, queries, "attention", extra_bytes=per_token):
-        own, cross = _weights(model, [queries[row] for row in batch], looks[0].heads, looks[0].combine)
+        own, cross, picks = _weights(model, [queries[row] for row in batch], looks[0].heads, looks[0].combine)
         for place, row in enumerate(batch):
             query, size = queries[row], len(queries[row].ids)
             layers, outputs = own[:, place, :size, :size], list(query.positions)
             if model.kind == "classifier":
                 outputs = [_pooled_position(model, layers)]
             reading = (own if cross is None else cross)[:, place, outputs, :size]
-            found[row] = looks[row].summarise(Patterns(layers, reading, outputs if cross is None else None))
+            patterns = Patterns(layers, reading, outputs if cross is None else None)
+            found[row] = looks[row].summarise(patterns), picks[place]
     return [found[row] for row in range(len(looks))]
 
 
@@ -66,8 +68,8 @@ def _pooled_position(model: Model, layers: np.ndarray) -> int:
 
 def _weights(
     model: Model, queries: list[Query], heads: Sequence[int] | None, combine: str
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """[layer, row, from, to] of the self-attention over the prompt, and of any cross-attention."""
+) -> tuple[np.ndarray, np.ndarray | None, list[Ids]]:
+    """[layer, row, from, to] of the self-attention over the prompt and of any cross-attention; the picks."""
     seen: dict[nn.Module, Tensor] = {}
 
     def record(module: nn.Module, _: Any, output: Any) -> None:
@@ -89,8 +91,9 @@ def _weights(
     if len(own) != model.config.num_hidden_layers:
         raise MechxError(f"Not every layer of {model.name} has attention of its own. Use saliency or shap.")
     with model.session(), eager_attention(model.hf), hooked(after=dict.fromkeys(own + cross, record)):
-        read_padded(model, queries)
-    return stack(own), stack(cross) if cross else None
+        values, picks = read_padded(model, queries)
+    check_finite(values, "the model's output")
+    return stack(own), stack(cross) if cross else None, picks_of(queries, picks)
 
 
 def _attention_modules(part: nn.Module) -> list[nn.Module]:

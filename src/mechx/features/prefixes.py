@@ -40,7 +40,7 @@ def log_probs(runner: Runner, queries: list[Query]) -> list[np.ndarray]:
             order, reads = [], []
             for batch in in_batches(runner, distinct, "masked texts"):
                 order += [distinct[row] for row in batch]
-                reads.append(read_padded(model, order[-len(batch) :], tail=tail))
+                reads.append(read_padded(model, order[-len(batch) :], tail=tail).values)
     found = per_query(order, reads)
     return [found[query] for query in queries]
 
@@ -62,7 +62,9 @@ def can_pack(model: Model, longest: int) -> bool:
         trial = [Query((11, 12, 13), (2,), (14,)), Query((11, 15, 16), (2,), (17,))]
         packed = torch.cat(list(_read_packed(Runner(model), trial)))
         slack = max(1e-3, 8 * torch.finfo(model.dtype).eps)
-        _packs_rightly[hf] = torch.allclose(packed, read_padded(model, trial), rtol=slack / 4, atol=slack)
+        _packs_rightly[hf] = torch.allclose(
+            packed, read_padded(model, trial).values, rtol=slack / 4, atol=slack
+        )
     return _packs_rightly[hf]
 
 
@@ -100,7 +102,7 @@ def _read_packed(
                 "attention_mask": hidden.to(model.dtype) * torch.finfo(model.dtype).min,
                 **_using(model, cache),
             }
-            yield read(model, inputs, places, picks, tail)
+            yield read(model, inputs, places, picks, tail).values
             advance(size)
 
 

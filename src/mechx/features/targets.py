@@ -11,7 +11,7 @@ from mechx.core.heads import class_number
 from mechx.core.model import Model
 from mechx.core.text import check_leading_space
 from mechx.errors import MechxError
-from mechx.features.forward import Query, predict
+from mechx.features.forward import LIKELIEST, Query, predict
 from mechx.features.generation import end_tokens, generate
 from mechx.features.prompt import Ids, Prompt
 from mechx.features.steps import Request, Runner, Steps
@@ -79,9 +79,17 @@ def find_blanks(model: Model, prompt: Prompt, ids: Ids, keep: np.ndarray | None 
 
 
 def choose_target(
-    runner: Runner, prompt: Prompt, target: Answer | None, foil: Answer | None, max_new_tokens: int
+    runner: Runner,
+    prompt: Prompt,
+    target: Answer | None,
+    foil: Answer | None,
+    max_new_tokens: int,
+    one_pass: bool = False,
 ) -> Steps[Target]:
-    """The user's target as ids; without one, the model's own prediction or greedy answer."""
+    """The user's target as ids; without one, the model's own prediction or greedy answer.
+
+    For a method of `one_pass` over the whole text, a prediction is left for that pass to settle.
+    """
     model = runner.model
     blanks = find_blanks(model, prompt, prompt.ids)
     rival = () if foil is None else _parse(model, prompt, foil, "foil", len(blanks))
@@ -89,7 +97,9 @@ def choose_target(
     if target is not None:
         answer = _parse(model, prompt, target, "target", len(blanks))
     elif model.kind in ("classifier", "masked"):
-        (answer,) = yield Request(predict, runner, [Query(prompt.ids, blanks or (0,), blanks or (0,))])
+        answer = (LIKELIEST,) * max(1, len(blanks))
+        if rival or not one_pass:
+            (answer,) = yield Request(predict, runner, [Query(prompt.ids, blanks or (0,), answer)])
     else:
         (answer,) = yield Request(generate, runner, [(prompt.ids, room(model, prompt.ids, max_new_tokens))])
         if model.kind == "seq2seq":  # such as a forced start or language token
