@@ -60,10 +60,9 @@ def main() -> None:
                 )
                 kl = [mechx.evaluate(model, pairs, timing.result) for pairs in (held_out, task)]
                 cost = f"{timing.seconds:.0f} s, {timing.seconds / plain:.0f} F, {timing.peak_gb:.1f} GB"
-                print(
-                    f"{name}, {size} edges: discover {kl[0]:.4f} ({kl[1]:.4f} on its own pairs); {cost}",
-                    flush=True,
-                )
+                found = f"KL {kl[0]:.4f} ({kl[1]:.4f} on its own pairs)"
+                margin = mechx.evaluate(model, held_out, timing.result, metric="logit_diff")
+                print(f"{name}, {size} edges: {found}, logit difference {margin:.2f}; {cost}", flush=True)
 
 
 def baselines(model: mechx.Model, name: str, task: mechx.Task, held_out: mechx.Task, keep: Path) -> None:
@@ -78,7 +77,8 @@ def baselines(model: mechx.Model, name: str, task: mechx.Task, held_out: mechx.T
         acdc = np.exp(make_interp_spline(np.log(sizes), np.log(kl), k=1)(np.log(size)))
         scored = best_of_scores(model, held_out, scores, size)
         print(f"{name}, {size} edges: ACDC {acdc:.4f}, EAP-IG {scored:.4f}")
-    ranked = {"ACDC": found, "EAP-IG, KL": scores[0], "EAP-IG, logit difference": scores[1]}
+    ranked = {f"ACDC down to {least}": found[:runs] for runs, least in enumerate(THRESHOLDS[name], 1)}
+    ranked |= {"EAP-IG, KL": scores[0], "EAP-IG, logit difference": scores[1]}
     for method, result in ranked.items():
         areas = [f"{mechx.roc(result, name, level=level).auc:.3f}" for level in ("edge", "node")]
         print(f"{name}, {method}: edge / node AUC {' / '.join(areas)}", flush=True)
