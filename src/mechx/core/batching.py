@@ -10,6 +10,7 @@ from mechx.errors import MechxError, check_count
 CPU_BATCH_BYTES = 600_000_000  # larger batches are no faster on a CPU
 CPU_BATCH_TOKENS = 1024  # nor are longer ones, whose activations leave the processor's cache
 MOST_VARIANTS = 64
+PASS_TOKENS = 64  # the fixed cost of a pass, which reads every weight, is that of about this many tokens
 
 
 def memory_budget(device: torch.device) -> int:
@@ -31,17 +32,25 @@ def variants_at_once(device: torch.device, tokens: int, bytes_per_token: int) ->
     return max(1, min(MOST_VARIANTS, token_budget(device, bytes_per_token) // tokens))
 
 
-def batches(lengths: Sequence[int], tokens: int, batch_size: int | None = None) -> Iterator[list[int]]:
-    """Row numbers in batches of similar length: `batch_size` rows each, or `tokens` with padding."""
+def batches(
+    lengths: Sequence[int], tokens: int, batch_size: int | None = None, tight: bool = False
+) -> Iterator[list[int]]:
+    """Row numbers in batches of similar length: `batch_size` rows each, or `tokens` with padding.
+
+    A `tight` batch also ends where its padding would cost more than another pass.
+    """
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    batch: list[int] = []
+    most_padding = max(PASS_TOKENS, tokens // 16) if tight else tokens
+    batch, used = list[int](), 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        full = len(batch) == batch_size if batch_size else (len(batch) + 1) * lengths[row] > tokens
-        if batch and full:
+        before = len(batch) * lengths[row]
+        full = before + lengths[row] > tokens or before - used > most_padding
+        if batch and (len(batch) == batch_size if batch_size else full):
             yield batch
-            batch = []
+            batch, used = [], 0
         batch.append(row)
+        used += lengths[row]
     if batch:
         yield batch
 

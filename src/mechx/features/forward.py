@@ -50,7 +50,7 @@ def in_batches(
     lengths = [query.length for query in queries]
     tokens = model.token_budget(gradients, extra_bytes + logit_bytes(model, queries))
     with progress_bar(title, sum(lengths), runner.progress) as advance:
-        for batch in batches(lengths, tokens, size):
+        for batch in batches(lengths, tokens, size, tight=True):
             yield batch
             advance(sum(lengths[row] for row in batch))
 

@@ -67,7 +67,7 @@ class Engine:
         held = sum(sum(layer.shape) for layer in self.layers if layer.module)
         held += 0 if self.model.kind == "classifier" else 2 * self.model.config.vocab_size
         tokens = self.model.token_budget(gradients=True, extra_bytes=4 * held)
-        for batch in batches([len(examples[row]) for row in scored], tokens, self.batch_size):
+        for batch in batches([len(examples[row]) for row in scored], tokens, self.batch_size, tight=True):
             rows = [scored[place] for place in batch]
             draws = None if sampling_seed is None else _draws(examples, rows, sampling_seed)
             yield self._backward(rows, [examples[row] for row in rows], draws)
