@@ -26,6 +26,8 @@ steps:
     model: {step: model}
     task: {step: parts.0}
     edges: 50
+    shortcuts: false
+    vary: false
     metric: kl
     ablation: corrupt
     granularity: qkv

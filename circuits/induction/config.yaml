@@ -27,12 +27,14 @@ steps:
     model: {step: model}
     task: {step: parts.0}
     edges: 250
+    shortcuts: false
     metric: kl
     ablation: corrupt
     granularity: qkv
     neurons: null
     steps: 400
     pairs_per_step: null
+    vary: true
     seed: 0
     save: []
   circuit:

@@ -32,6 +32,8 @@ steps:
     neurons: null
     steps: 400
     pairs_per_step: null
+    vary: true
+    shortcuts: true
     seed: 0
     save: []
   circuit:

@@ -12,9 +12,10 @@ from mechx.tasks.encoding import encode_task
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral"])
-def test_it_beats_gradient_scores(family):
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_it_beats_gradient_scores(family, shortcuts):
     model, task = tiny_model(family), tiny_task(uneven=True)
-    before, found = snapshot(model), mechx.discover(model, task, edges=15, steps=150)
+    before, found = snapshot(model), mechx.discover(model, task, edges=15, steps=150, shortcuts=shortcuts)
     assert 12 <= len(found) <= 15 and found.pruned().edges == found.edges and snapshot(model) == before
     scored = mechx.Circuit.from_scores(mechx.eap(model, task, metric="kl"), edges=15, select="greedy")
     assert mechx.evaluate(model, task, found) < mechx.evaluate(model, task, scored)

@@ -33,6 +33,17 @@ LESSON_STREAMS = 9  # what a lesson holds for each token and layer, in widths of
 TOKENS_PER_STEP = 48  # from each pair's first difference on
 
 
+@dataclass(frozen=True)
+class Reach:
+    """How far the search strays from the gradient scores."""
+
+    spare_gates: int  # beyond eight for each wanted edge
+    leak: float
+
+
+WIDE, NARROW = Reach(32_000, 0.5), Reach(2000, 0)
+
+
 def discover(
     model: Model,
     task: Task,
@@ -45,6 +56,7 @@ def discover(
     steps: int = 400,
     pairs_per_step: int | None = None,
     vary: bool = True,
+    shortcuts: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> Circuit:
@@ -53,6 +65,7 @@ def discover(
     It minimises KL or, for another metric, each pair's distance from the whole model's value, so it does
     not overshoot. With granularity="neuron" it then keeps `neurons` of the neurons in the circuit's MLPs.
     With KL and `vary`, pairs that follow a template are topped up with variants that have other words.
+    `shortcuts` also seeks edges that the whole model has little use for; some tasks do better without.
     The effects are EAP-IG scores; `necessity` measures them by intervention.
     """
     check_count("edges", edges)
@@ -80,11 +93,12 @@ def discover(
             study.pairs += variants_of(model, study.pairs, seed)
         with progress_bar("Learning masks", steps * (1 + bool(split)), progress) as advance:
             lessons = _lessons(ablated, pairs_per_step, seed)
-            learner = Learner(graph, ablated, lessons, steps, seed, advance)
+            learner = Learner(graph, ablated, lessons, steps, seed, WIDE if shortcuts else NARROW, advance)
             mask = learner.edges(scores, edges)
             kept = learner.neurons(mask, neuron_scores, neurons) if neurons else {}
     options = {"edges": edges, "metric": study.metric.name, "ablation": ablation, "granularity": granularity}
-    options |= {"neurons": neurons, "steps": steps, "pairs_per_step": pairs_per_step, "vary": vary}
+    options |= {"neurons": neurons, "steps": steps, "pairs_per_step": pairs_per_step}
+    options |= {"vary": vary, "shortcuts": shortcuts}
     info = {"task": task.name, "pairs": len(task)}
     return Circuit(named(graph, mask, scores), graph, "discover", model.name, options, seed, kept, info=info)
 
@@ -128,11 +142,12 @@ class Learner:
     lessons: Iterator[Lesson]
     steps: int
     seed: int
+    reach: Reach
     advance: Callable[[], None]
 
     def edges(self, scores: np.ndarray, count: int) -> np.ndarray:
         graph, merit = self.graph, np.where(self.graph.full, np.abs(scores), np.nan)
-        pool = selection.top(merit, _pool_size(count))
+        pool = selection.top(merit, 8 * count + self.reach.spare_gates)
         # Each edge of the finest graph gets its group's gate; 0 is a gate that stays shut.
         gate_of = torch.from_numpy(graph.refine(pool * pool.cumsum().reshape(pool.shape)))
         gate_of = gate_of.to(self.ablation.study.network.device)
@@ -144,7 +159,7 @@ class Learner:
             return self._loss(mask, gates=weights)
 
         merit[~pool] = np.nan
-        merit[pool] = learn_gates(merit[pool], count, self.steps, self.seed, loss_at)
+        merit[pool] = learn_gates(merit[pool], count, self.steps, self.seed, loss_at, self.reach.leak)
         return selection.fill(graph, merit, count)
 
     def neurons(
@@ -163,7 +178,9 @@ class Learner:
             by_layer = gates.to(self.ablation.study.network.device)[None].split(widths, dim=1)
             return self._loss(mask, neurons=dict(zip(layers, by_layer, strict=True)))
 
-        chosen = selection.top(learn_gates(merit, count, self.steps, self.seed, loss_at), count)
+        chosen = selection.top(
+            learn_gates(merit, count, self.steps, self.seed, loss_at, self.reach.leak), count
+        )
         return {
             f"m{layer}": {index: scores[layer][index] for index in np.flatnonzero(own).tolist()}
             for layer, own in zip(layers, np.split(chosen, np.cumsum(widths)[:-1]), strict=True)
@@ -177,8 +194,3 @@ class Learner:
         final = lesson.engine.run(plan, lesson.engine.start(), gates=gates, neurons=neurons).final
         self.advance()
         return lesson.distance(final).sum().cpu()
-
-
-def _pool_size(count: int) -> int:
-    """How many of the best-scoring edges have their gates learned."""
-    return 8 * count + 32_000

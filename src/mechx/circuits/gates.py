@@ -12,17 +12,15 @@ TEMPERATURE, STRETCH = 1.0, 0.1  # of the hard-concrete distribution
 LEARNING_RATE = 0.3
 SHRINKING = 0.8  # the share of the steps over which the expected count falls to its target
 LOG_ODDS = (-11, 6)  # no gate is ever so sure that it cannot turn
-LEAK = (
-    0.5  # the share of a shut gate's first-order worth that it is credited with, until the count has fallen
-)
 
 
 def learn_gates(
-    merit: np.ndarray, count: int, steps: int, seed: int, loss_at: Callable[[Tensor], Tensor]
+    merit: np.ndarray, count: int, steps: int, seed: int, loss_at: Callable[[Tensor], Tensor], leak: float
 ) -> np.ndarray:
     """Log-odds for each gate, such that `count` are expected to be open, starting from the order of `merit`.
 
     Each step draws hard-concrete gates, on the CPU, and takes a step of Adam on `loss_at` them.
+    Until the count has fallen, a shut gate is credited with the share `leak` of its first-order worth.
     """
     generator = torch.Generator().manual_seed(seed)
     rank = torch.from_numpy((-merit).argsort(kind="stable").argsort() + 1.0).float()
@@ -44,7 +42,7 @@ def learn_gates(
         slope = odds.detach().sigmoid() * (-odds.detach()).sigmoid()
         price += (float(-gradient.sum() / slope.sum()) - price) * max(0.1, 1 / (step + 1))
         # An edge may help only in a sparse circuit, and would never be drawn unless its gate felt that.
-        odds.grad = gradient + (max(price, 0) + LEAK * (left > 0) * (gates == 0) * at_gates) * slope
+        odds.grad = gradient + (max(price, 0) + leak * (left > 0) * (gates == 0) * at_gates) * slope
         optimiser.step()
     return odds.detach().double().numpy()
 
